@@ -22,6 +22,8 @@ _NOISE = 0.06
 """Two timings of one plan differ by about this share."""
 _DOUBT = 0.7
 """A figure that the trials leave open stays within about this much of its plain value."""
+_DOUBTS = {"group_us": 0.1, "output_ns_per_byte": 0.1}
+"""These are small parts of a step, and would otherwise stand in for the links' time."""
 _FORGIVEN = 0.6
 """An error that all plans of a model have misleads no choice, so this share of it is let off."""
 _SCALES = ("lookup_scale", "within_scale", "across_scale", "latency_scale", "ring_scale")
@@ -79,12 +81,13 @@ def _fit(models: Sequence[Floats], overlap: bool) -> Floats:
     units = np.ones(len(plain))
     units[-len(_EXTRAS) :] = 1 / np.concatenate(models)[:, -len(_EXTRAS) :].max(axis=0)
     units[len(_SCALES) + _SHARES.index("parallel_share")] = overlap
+    doubts = [_DOUBTS.get(name, _DOUBT) for name in (*_SCALES, *_SHARES, *_EXTRAS)]
 
     def residuals(scaled: Floats) -> Floats:
         errors = (_errors(scaled * units, amounts) for amounts in models)
         apart = [(some - _FORGIVEN * some.mean()) / _NOISE for some in errors]
         moved = np.concatenate([np.log(scaled[: len(_SCALES)]), scaled[len(_SCALES) :]])
-        return np.concatenate([*apart, moved / _DOUBT])
+        return np.concatenate([*apart, moved / doubts])
 
     high = np.full(len(plain), np.inf)
     high[len(_SCALES) : -len(_EXTRAS)] = 1

@@ -30,7 +30,7 @@ Draft = tuple[Problem, Plan]
 """A problem whose tables each have one option, and where their shards go."""
 
 _ID_BYTES, _WEIGHT_BYTES, _FIRST_BATCH_SIZE, _FIRST_POOLING = 8, 4, 256, 10
-_COLUMN_TYPES = ("table_wise", "column_wise", "table_column_wise")
+_COLUMN_TYPES = ("table_wise", "column_wise")
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,15 @@ class Drafter:
     def next_plans(self) -> Iterator[Draft]:
         """Yields plans of a new model, which differ in one respect after another.
 
-        The first has whole tables, balanced. The second deals them over several collectives. The
+        The first has whole tables, balanced. The second deals them over two collectives. The
         others also replicate tables, split them by rows, or place them at random.
         """
         rng, model = self._rng, self._sized_model()
         plain, count = self._plain, len(model.tables)
         yield (first := self._draft(model, [plain] * count))
         most_ms = TUNING.most_slowdown * sum(self._times(first).values())
-        lanes = [plain] if plain == "row_wise" else _COLUMN_TYPES[: rng.choice((2, 3))]
-        yield self._draft(model, [lanes[n // self._job.ranks % len(lanes)] for n in range(count)])
+        lanes = [plain] if plain == "row_wise" else _COLUMN_TYPES
+        yield self._draft(model, _dealt(model.tables, lanes))
         for split in rng.sample(("table_row_wise", "row_wise", "data_parallel"), 2):
             share, is_even = rng.uniform(0.3, 1), rng.random() < 0.6
             usual, replicates = (
@@ -163,6 +163,15 @@ class Drafter:
             devices_per_node=job.ranks_per_machine,
         )
         return problem, tuple(plan)
+
+
+def _dealt(tables: Sequence[_Table], kinds: Sequence[str]) -> list[str]:
+    """Gives each sharding type about the same width, so that they can overlap the most."""
+    widths, dealt = dict.fromkeys(kinds, 0), []
+    for table in tables:
+        dealt.append(min(kinds, key=widths.__getitem__))
+        widths[dealt[-1]] += table.dim
+    return dealt
 
 
 def largest_output_bytes(draft: Draft) -> float:

@@ -122,20 +122,20 @@ class StepTime(Goal):
         """Returns the terms under the name of the part of a step that they stand for."""
         model, world = runs.problem.step_model, len(runs.problem.ranks)
         assert model
-        lanes = None if model.collectives_overlap else runs.collectives
+        waits = None if model.collectives_overlap else runs.collectives
 
-        def phase(load: Floats, sharing: float, lanes: Ints | None = None) -> list[Term]:
-            return [Term(load * (1 - sharing), lanes), Term(load * (sharing / world), adds="plan")]
+        def phase(load: Floats, sharing: float, waits: Ints | None = None) -> list[Term]:
+            return [Term(load * (1 - sharing), waits), Term(load * (sharing / world), adds="plan")]
 
         def link(name: str, is_slowest: bool) -> list[Term]:
             load = runs[f"step.fwd_{name}_ms"] + runs[f"step.bwd_{name}_ms"]
             load, sharing = load + runs.input_dist_ms * is_slowest, model.link_sharing
             if not (is_slowest and model.parallel_share):
-                return phase(load, sharing, lanes)
+                return phase(load, sharing, waits)
             hidden = load * runs.in_all_to_all * model.parallel_share
             own, shared = (term.per_shard for term in phase(hidden, sharing))
-            largest = Term(own, runs.collectives, "largest", shared)
-            return [*phase(load - hidden, sharing, lanes), largest]
+            largest = Term(own, runs.lanes, "largest", shared)
+            return [*phase(load - hidden, sharing, waits), largest]
 
         modules = runs.numbered(lambda table, _: table.module)
         kernels = runs.numbered(lambda table, o: (table.module, o.sharding_type, o.kernel))

@@ -10,6 +10,11 @@ from ilp_planner.problem.arrays import Floats, Ints, Mask
 from ilp_planner.problem.data import TIERS, Option, Problem, Table, is_offloaded
 
 
+def lane_of(sharding_type: str) -> str:
+    """Whole tables have three types, but in real steps a third all-to-all of them hides nothing."""
+    return "column_wise" if sharding_type == "table_column_wise" else sharding_type
+
+
 class RunColumns:
     """The runs of some options, laid end to end. Each array has one entry for each run.
 
@@ -106,6 +111,11 @@ class RunColumns:
     def collectives(self) -> Ints:
         """A number for each collective. Each module has one for each sharding type."""
         return self.numbered(lambda table, option: (table.module, option.sharding_type))
+
+    @cached_property
+    def lanes(self) -> Ints:
+        """A number for each set of collectives that can hide behind another."""
+        return self.numbered(lambda table, option: (table.module, lane_of(option.sharding_type)))
 
     @cached_property
     def in_all_to_all(self) -> Mask:

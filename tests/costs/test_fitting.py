@@ -140,6 +140,13 @@ def test_steps_are_drawn_long_enough_to_outlast_a_shaped_links_head_start():
     assert min(step_ms(profile, next(drafter.next_plans())) for _ in range(9)) > 11 * head_start
 
 
+def test_a_trial_deals_its_tables_evenly_over_two_collectives():
+    for _, (problem, _), *_ in drafts(5):
+        signs = {"table_wise": 1, "column_wise": -1}
+        apart = sum(signs[t.options[0].sharding_type] * t.dim for t in problem.tables)
+        assert abs(apart) <= sum(t.dim for t in problem.tables) / 10
+
+
 def test_no_trial_on_many_gpus_has_buffers_that_dwarf_its_tables():
     job = Job(None, torch.device("cuda"), 0, 64, 8, 8, 2**36)
     drafter = Drafter(job, load_profile("h100"), 2**31, 0.0)

@@ -94,6 +94,17 @@ def test_two_collectives_on_other_ranks_overlap_as_the_profile_says(step, tables
     assert parts["links across hosts"] == pytest.approx(tables_ms * 8 * OUTPUT_MB)
 
 
+def test_a_third_all_to_all_of_whole_tables_hides_nothing_more():
+    constraints = {
+        "a": only("table_wise"),
+        "b": only("column_wise"),
+        "c": only("table_column_wise"),
+    }
+    profile = round_profile(parallel_share=1.0, link_sharing=1.0)
+    parts = parts_of([bag(name, ROWS, DIM) for name in "abc"], constraints, profile=profile)
+    assert parts["links across hosts"] == pytest.approx(2 / 4 * 8 * OUTPUT_MB)
+
+
 def test_a_ring_has_its_own_scale_and_does_not_hide_behind_an_all_to_all():
     def across(names, **step):
         constraints = {"a": only("table_wise"), "b": only("row_wise")}

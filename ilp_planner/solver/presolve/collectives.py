@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import permutations
 
 from ilp_planner.problem.data import Option, Placement, Plan, Problem
+from ilp_planner.problem.runs import lane_of
 from ilp_planner.solver.presolve.dominance import can_replace
 from ilp_planner.solver.presolve.groups import TableGroup, Task
 
@@ -39,8 +40,9 @@ def _twin(
 
 def drop_redundant_types(task: Task, groups: list[TableGroup]) -> list[TableGroup]:
     """Drops a module's sharding type if each of its options has a twin in one other type."""
-    if not task.can_merge_collectives:
+    if not task.counts_collectives:
         return groups
+    is_any = task.can_merge_collectives
     groups, by_module = list(groups), defaultdict(list)
     for number, group in enumerate(groups):
         by_module[task.table_of(group).module].append((number, task.table_of(group).options))
@@ -61,7 +63,7 @@ def drop_redundant_types(task: Task, groups: list[TableGroup]) -> list[TableGrou
                     for n, some, i in leaving
                 )
                 for new in types
-                if new != old
+                if new != old and (is_any or lane_of(new) == lane_of(old))
             ):
                 for number, _, index in leaving:
                     groups[number] = groups[number].without([index])
