@@ -54,11 +54,11 @@ def torchrun_job(device: str | None) -> Iterator["Job"]:
         raise PlanningError(
             f"The ranks could not meet: {error} Start them with torchrun."
         ) from error
-    are_others_waiting = False
+    are_others_waiting = dist.get_world_size() > 1
     try:
         yield join(None, "This command")
+        are_others_waiting = False
     except RuntimeError as error:  # A kernel failed or ran out of memory, or another rank did.
-        are_others_waiting = dist.get_world_size() > 1
         raise PlanningError(f"A step failed with {type(error).__name__}: {error}") from error
     finally:
         if not are_others_waiting:  # NCCL would wait for them, and the error would not be shown.

@@ -28,6 +28,7 @@ class Job:
         ranks_per_host: The ranks that TorchRec's runtime takes for a host, which may be a pod.
         ranks_per_machine: The most ranks that have one host name.
         free_bytes: The least memory that any rank has for itself.
+        devices: The name of each rank's device.
     """
 
     pg: Any
@@ -37,6 +38,7 @@ class Job:
     ranks_per_host: int
     ranks_per_machine: int
     free_bytes: int
+    devices: tuple[str, ...] = ()
 
     @property
     def hosts(self) -> int:
@@ -126,4 +128,5 @@ def join(pg: Any, caller: str) -> Job:
         free_bytes = min(free_bytes, runtime.mem_get_info()[0])
     layout = compat.runtime_hosts(ranks)
     host = min(ranks, layout["local_world_size"] * layout.get("pod_size", 1))
-    return Job(pg, device, dist.get_rank(pg), ranks, host, sharing, min(_gather(free_bytes, pg)))
+    free, devices = zip(*_gather((free_bytes, str(device)), pg), strict=True)
+    return Job(pg, device, dist.get_rank(pg), ranks, host, sharing, min(free), devices)

@@ -52,7 +52,7 @@ class MeasureParameters:
     most_halvings: int = 8  # A plan that is too slow or large gets half as many split tables.
     most_slowdown: float = 2.5  # No plan of a model is to be this much slower than that one.
     tables: tuple[int, int] = (10, 128)
-    most_batch_size: int = 8192
+    most_batch_size: int = 32768
     most_pooling: int = 200
     most_input_ms: float = 400.0  # Distributing a trial's ids is not timed, but takes time.
 

@@ -93,16 +93,14 @@ class ShardedStep:
 
 
 def _on_device(part: Any, job: Job) -> Any:
-    """A plan for another kind of device runs on this job's, with the same ranks."""
+    """A plan keeps its ranks, and runs on the devices that those have in this job."""
     moved = copy.copy(part)
     for name, entry in part.items():
-        shards = entry.sharding_spec.shards if entry.sharding_spec else ()
-        if any(shard.placement.device().type != job.device.type for shard in shards):
+        if entry.sharding_spec:
             moved[name] = copy.deepcopy(entry)
             for shard in moved[name].sharding_spec.shards:
                 rank = shard.placement.rank()
-                local = "" if job.device.type == "cpu" else f":{rank % job.ranks_per_machine}"
-                shard.placement = compat.placement(f"rank:{rank}/{job.device.type}{local}")
+                shard.placement = compat.placement(f"rank:{rank}/{job.devices[rank]}")
     return moved
 
 

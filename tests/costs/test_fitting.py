@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from statistics import median
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from ilp_planner.measure.drafts import Drafter, largest_output_bytes
 from ilp_planner.measure.job import Job
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.step import Demand
-from ilp_planner.problem.timeline import PHASES, timeline
+from ilp_planner.problem.timeline import PHASES, part_times, timeline
 from tests.support.profiles import round_profile
 
 SIZES = [4**power for power in range(5, 14)]
@@ -147,9 +148,33 @@ def test_a_trial_deals_its_tables_evenly_over_two_collectives():
         assert abs(apart) <= sum(t.dim for t in problem.tables) / 10
 
 
-def test_no_trial_on_many_gpus_has_buffers_that_dwarf_its_tables():
-    job = Job(None, torch.device("cuda"), 0, 64, 8, 8, 2**36)
+def on_h100s(ranks, models):
+    job = Job(None, torch.device("cuda"), 0, ranks, 8, 8, 2**36)
     drafter = Drafter(job, load_profile("h100"), 2**31, 0.0)
-    found = [draft for _ in range(6) for draft in drafter.next_plans()]
+    return [list(drafter.next_plans()) for _ in range(models)]
+
+
+def test_on_fast_links_the_lookups_of_trials_do_not_drown_their_collectives():
+    firsts = (some[0] for some in on_h100s(8, 9))
+    times = [part_times(with_profile(one, load_profile("h100")), plan) for one, plan in firsts]
+    assert median(some["links within hosts"] / sum(some.values()) for some in times) > 0.25
+
+
+def test_noisy_trials_do_not_make_copying_outputs_stand_in_for_the_links():
+    real, rng = round_profile(latency_us=2000, link_sharing=1.0), random.Random(0)
+    timed = [
+        [Trial(*one, step_ms(real, one) * rng.uniform(0.9, 1.1)) for one in some]
+        for some in drafts(6)
+    ]
+    fitted = fit_step(round_profile(latency_us=2000), timed)
+    problem, plan = drafts(1)[0][0]
+    times = part_times(with_profile(problem, fitted), plan)
+    assert times["copying outputs"] < 0.05 * sum(times.values())
+
+
+@pytest.mark.parametrize(("ranks", "models"), [(64, 6), (512, 2)])
+def test_no_trial_on_many_gpus_has_buffers_that_dwarf_its_tables(ranks, models):
+    found = [draft for some in on_h100s(ranks, models) for draft in some]
     assert max(map(largest_output_bytes, found)) <= 2**32
-    assert any(t.options[0].sharding_type == "row_wise" for one, _ in found for t in one.tables)
+    kinds = {t.options[0].sharding_type for one, _ in found for t in one.tables}
+    assert ranks > 64 or "row_wise" in kinds

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -21,10 +23,12 @@ from ilp_planner import (
     save_plan,
     verify_plan,
 )
+from ilp_planner.commands.launch import torchrun_job
 from ilp_planner.costs.profile import COLLECTIVES
 from ilp_planner.measure import parameters
-from ilp_planner.measure.job import join
+from ilp_planner.measure.job import Job, join
 from ilp_planner.measure.stand_ins import stand_in_batch, stand_in_step
+from ilp_planner.measure.steps import _on_device
 from ilp_planner.problem.timeline import PHASES
 from tests.support.gloo import CPU, batch_for, on_ranks
 from tests.support.models import (
@@ -245,3 +249,24 @@ def test_saved_prices_for_other_batches_and_cold_caches_get_warnings():
     ((predicted, words),) = on_ranks(1, task)
     assert predicted == pytest.approx(result.step_ms)
     assert "another number of ids for ebc.a" in words and "caches of ebc.a" in words
+
+
+def test_shards_go_to_the_devices_that_the_ranks_really_have():
+    job = Job(None, torch.device("cuda"), 0, 4, 2, 4, 2**30, ("cuda:0", "cuda:1") * 2)
+    made = planner(cluster(4), {"a": only("row_wise")})
+    part = made.plan(Model(ebc=[bag("a")]), sharders()).plan["ebc"]
+    placed = [str(shard.placement) for shard in _on_device(part, job)["a"].sharding_spec.shards]
+    assert placed == ["rank:0/cuda:0", "rank:1/cuda:1", "rank:2/cuda:0", "rank:3/cuda:1"]
+    assert str(part["a"].sharding_spec.shards[3].placement) == "rank:3/cuda:3"
+
+
+@pytest.mark.parametrize(("error", "waits"), [(AssertionError, False), (None, True)])
+def test_a_rank_that_fails_alone_does_not_wait_for_the_others(monkeypatch, error, waits):
+    fake = Mock(get_world_size=lambda: 2)
+    for name in ("init_process_group", "get_world_size", "destroy_process_group"):
+        monkeypatch.setattr(dist, name, getattr(fake, name))
+    monkeypatch.setattr("ilp_planner.measure.job.join", Mock())
+    with suppress(AssertionError), torchrun_job("cpu"):
+        if error:
+            raise error
+    assert fake.destroy_process_group.called == waits

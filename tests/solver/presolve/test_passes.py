@@ -6,10 +6,11 @@ import pytest
 
 from ilp_planner import Budget, NoPlanError, Objective, Option, PlacementRules, Run
 from ilp_planner.problem.budgets import with_budgets
-from ilp_planner.problem.data import Placement
+from ilp_planner.problem.data import LAYOUT_OF_TYPE, Placement
 from ilp_planner.problem.goals import goal_named
 from ilp_planner.problem.rules.resolve import resolve_rules
 from ilp_planner.problem.settings import limits_of
+from ilp_planner.problem.step import StepModel, StepPrice
 from ilp_planner.solver.instance import task_of
 from ilp_planner.solver.presolve import PASSES
 from ilp_planner.solver.presolve.collectives import drop_redundant_types, merge_collectives
@@ -154,6 +155,19 @@ def test_a_sharding_type_goes_only_if_every_option_of_it_has_a_twin():
     assert left_by(drop_redundant_types, alone) == [(0, 1), (0,)]
     used = [(Placement(1, (0, 1)),)]
     assert left_by(drop_redundant_types, problem({"a": TWINS}, objective=PATH), used) == [(0, 1)]
+
+
+def test_where_all_to_alls_overlap_only_the_type_that_hides_nothing_more_goes():
+    run = Run(1, 8, 8, step=StepPrice(fwd_across_ms=1))
+    kinds = "table_wise", "column_wise", "table_column_wise"
+    given = dataclasses.replace(
+        on_two_hosts(
+            {"a": [Option(kind, "fused", LAYOUT_OF_TYPE[kind], (run,)) for kind in kinds]}
+        ),
+        step_model=StepModel("any", parallel_share=0.5),
+        objective=Objective("step_time"),
+    )
+    assert left_by(drop_redundant_types, given) == [(0, 1)]
 
 
 def test_a_plan_gives_up_a_collective_unless_a_table_would_have_to_move():
