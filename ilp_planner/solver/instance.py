@@ -35,6 +35,7 @@ class Instance:
         rows, counts: For each run, the loads [d] of one shard on top of `base`, and its shards.
         firsts: For each option, the position of its first run.
         collectives: [o] The number of the collective that the option takes part in.
+        in_blocks: [o] Its pieces each take a whole host, and there are several to choose from.
         base: [o, d] What the option puts on every rank.
         largest: [o, d] The most that one of its shards adds to that.
         total: [o, d] What it puts on all ranks together, without its `charges`.
@@ -118,6 +119,7 @@ class Instance:
                     table_load=self.table_load,
                 )
             )
+        self.in_blocks = np.array([o.span > 1 and o.ranks is None for o in self.options])
         self.largest = np.maximum.reduceat(self.rows, self.firsts)
         alone = self.largest + self.base + self.charges.by_option
         self.least_cost = self._summed(alone, self.goal)

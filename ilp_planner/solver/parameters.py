@@ -111,6 +111,9 @@ class StageParameters:
     first_round_work: float = 0.08
     round_growth: float = 1.6
     most_round_share: float = 0.25
+    # A model by hosts is solved or not, and starts afresh in each round, so rounds are longer.
+    host_round_growth: float = 2.5
+    most_host_round_share: float = 0.5
     models_per_round: float = 2.5  # A round is long enough to build a model this many times.
 
 
@@ -123,6 +126,9 @@ class ModelParameters:
     cut_size_ratio: float = 1.002  # Sizes that are this close count as one.
     large_pieces_per_rank: int = 3  # A piece is large if this many do not fit on a rank.
     large_pieces_per_cost: int = 30  # Or, with fixed charges, if this many exceed the whole cost.
+    most_host_counts: int = 1000  # Pieces get hosts if options times hosts is at most this.
+    host_cut_sizes: int = 4  # These two take the place of those above, in the cuts of one host.
+    large_pieces_per_host_room: int = 20
     symmetry_weight: int = 64  # Ranks are ordered by weights of up to this.
     many_options: int = 300  # With more, a full presolve would take all of the work.
     least_work: float = 0.01
@@ -177,6 +183,8 @@ class ImproverParameters:
     topic_steps: tuple[int, ...] = (-2, -1, 0, 0, 1, 2)
     drop_charge_chance: float = 0.4
     most_host_variables: int = 1500
+    host_turns: float = 1.5  # A model by hosts gets the work of so many turns,
+    host_reaches: tuple[float, ...] = (0.02, 0.1, 0.3)  # and must close such a share of the gap.
 
 
 @dataclass(frozen=True)

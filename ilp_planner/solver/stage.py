@@ -174,8 +174,10 @@ class Stage:
             is_last = stop.work_left < tuning.round_growth * work
             if stop.work_left > 0 and not self.is_within(gap):
                 self._run_round(gap, target, stop.work_left if is_last else work, stop)
-            longest = max(work, stop.work * tuning.most_round_share)
-            self._round_work = min(work * tuning.round_growth, longest)
+            growth, share = tuning.round_growth, tuning.most_round_share
+            if self._prover.by_hosts:
+                growth, share = tuning.host_round_growth, tuning.most_host_round_share
+            self._round_work = min(work * growth, max(work, stop.work * share))
             self._on_round(self)
             if patience and self.best:
                 gaps.append((stop.work_done, self.gap))

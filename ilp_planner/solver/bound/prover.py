@@ -8,7 +8,8 @@ from ilp_planner.problem.arrays import Floats, Mask
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.solver.bound.relaxation import Relaxation
 from ilp_planner.solver.instance import Instance
-from ilp_planner.solver.model.run import ModelResult, building_work, solve_model
+from ilp_planner.solver.model.hosts import suits_hosts
+from ilp_planner.solver.model.run import STRATEGIES, ModelResult, building_work, solve_model
 from ilp_planner.solver.model.scope import COARSE, EXACT, FINE, ModelScope
 from ilp_planner.solver.options import GroupOption
 from ilp_planner.solver.parameters import SolverParameters
@@ -18,11 +19,14 @@ from ilp_planner.solver.stopping import StoppingRule
 class Prover:
     """Starts with no option placed, and after each solve places the largest that were chosen.
 
+    On a few hosts, the second model gives every piece a host, and no rank.
+
     When a model is too hard to optimise, it asks the easier question of whether any solution
     reaches some cost between the bound and the best plan.
 
     Attributes:
         placed: Marks the options whose pieces the model puts in slots.
+        by_hosts: The model gives every piece a host.
         refuted: The last run proved that no plan costs as little as was wanted.
     """
 
@@ -32,7 +36,7 @@ class Prover:
         self._instance, self._model, self._tuning = instance, parameters.model, parameters.prover
         self._seed = options.seed * self._tuning.seeds_per_run
         self._workers = 1 if options.reproducible else os.cpu_count() or 1
-        self.bound, self.refuted = 0.0, False
+        self.bound, self.refuted, self.by_hosts = 0.0, False, False
         self.placed = np.zeros(len(instance.options), dtype=bool)
         self._resolution = FINE if options.gap < self._tuning.fine_below_gap else COARSE
         self._even_rows, self._stalls, self._all_placed = True, 0, False
@@ -63,9 +67,11 @@ class Prover:
             building = building_work(instance, int(usable.sum()), stop.rates)
             if building > stop.work_left * tuning.building_share:
                 break
-            scope = ModelScope(usable, self.placed, most, self._resolution, self._even_rows)
+            exactness = self._resolution, self._even_rows
+            scope = ModelScope(usable, self.placed, most, *exactness, by_hosts=self.by_hosts)
+            strategy = STRATEGIES[0 if self.by_hosts else self._stalls % len(STRATEGIES)]
             self._seed += 1
-            how = gap * tuning.gap_share, self._seed, self._stalls, self._workers
+            how = gap * tuning.gap_share, self._seed, strategy, self._workers
             found = solve_model(instance, scope, self._model, stop, *how)
             self.bound = max(self.bound, found.bound)
             if found.solution:
@@ -90,6 +96,11 @@ class Prover:
         size, unplaced = self._sizes(wanted), usable & ~self.placed
         self._all_placed = not (chosen & unplaced & (size > 0)).any()
         if self._all_placed:
+            return False
+        if not self.by_hosts and suits_hosts(self._instance, usable, self._model):
+            self.placed, self.by_hosts = self.placed | self._instance.in_blocks, True
+            return True
+        if self.by_hosts and not found.finished:  # A larger model would be harder still.
             return False
         more = unplaced & (size >= size[chosen & unplaced].max() * self._tuning.large_share)
         spare = self._tuning.most_variables - self._variables[usable & self.placed].sum()

@@ -11,7 +11,8 @@ from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
 from ilp_planner.solver.improve.outlines import Outlines, has_outlines
 from ilp_planner.solver.improve.packing import Packing
 from ilp_planner.solver.instance import Instance
-from ilp_planner.solver.model.run import SEEDS, STRATEGIES, ModelResult, solve_model
+from ilp_planner.solver.model.hosts import suits_hosts
+from ilp_planner.solver.model.run import SEEDS, STRATEGIES, WITHOUT_LP, ModelResult, solve_model
 from ilp_planner.solver.model.scope import ModelScope
 from ilp_planner.solver.parameters import SolverParameters
 from ilp_planner.solver.stopping import StoppingRule
@@ -46,6 +47,10 @@ class Improver:
         self._outlines: dict[float, Outlines] = {}
         self._tactics = [self._search_locally, self._choose_again]
         self._tactics += [self._try_outline] * has_outlines(instance)
+        every_option = np.ones(len(instance.options), dtype=bool)
+        self._tactics += [self._choose_hosts] * suits_hosts(
+            instance, every_option, parameters.model
+        )
         self._work_used = [0.0] * len(self._tactics)
         self._may_split_by_hosts = instance.world > instance.host > 1 and has_outlines(instance)
         self._runners_up: list[tuple[float, int, Packing]] = []
@@ -199,7 +204,7 @@ class Improver:
             )
         placed = known.placed & (size > rng.choice(tuning.placed_sizes))
         scope = ModelScope(usable, placed, most_cost, even_rows=True, room=room)
-        how = tuning.model_gap, rng.randrange(SEEDS), rng.randrange(len(STRATEGIES))
+        how = tuning.model_gap, rng.randrange(SEEDS), rng.choice(STRATEGIES)
         found = solve_model(
             instance, scope, self._parameters.model, stop.step(self._turn_work), *how
         )
@@ -217,10 +222,23 @@ class Improver:
         usable = self._up_to(0, known.relaxation.worth_having(instance, most_cost), 1.0 - by_hosts)
         if usable.sum() * instance.world / instance.host <= tuning.most_host_variables:
             scope = ModelScope(usable, usable & by_hosts, most_cost, even_rows=True)
-            how = tuning.model_gap, self._rng.randrange(SEEDS), len(STRATEGIES) - 1
+            how = tuning.model_gap, self._rng.randrange(SEEDS), STRATEGIES[-1]
             found = solve_model(instance, scope, self._parameters.model, stop, *how)
             if found.solution:
                 self._complete(found, local, known, stop)
+
+    def _choose_hosts(self, local: LocalSearch, known: RoundStart, stop: StoppingRule) -> None:
+        """Has CP-SAT look for cheaper options that fit in each host, which can mostly be packed."""
+        instance, rng, tuning = self._instance, self._rng, self._tuning
+        most_cost = min(known.ceiling, local.cost)
+        most_cost -= (most_cost - known.bound) * rng.choice(tuning.host_reaches)
+        usable = known.relaxation.worth_having(instance, most_cost)
+        scope = ModelScope(usable, instance.in_blocks, most_cost, even_rows=True, by_hosts=True)
+        how = tuning.model_gap, rng.randrange(SEEDS), WITHOUT_LP
+        longer = stop.step(stop.work * tuning.host_turns)
+        found = solve_model(instance, scope, self._parameters.model, longer, *how)
+        if found.solution:
+            self._complete(found, local, known, stop)
 
     def _up_to_a_size(self, usable: Mask, size: Floats) -> Mask:
         return self._up_to(self._rng.choice(self._tuning.most_sizes), usable, size)

@@ -20,14 +20,16 @@ def count_whole_pieces(v: Variables) -> None:
     for d in range(len(instance.loads)):
         if d in (instance.host_load, instance.table_load):
             continue
-        for size in _sizes(v.rows[runs, d], int(v.most[d]), v.parameters):
+        for size in spread_sizes(
+            v.rows[runs, d], int(v.most[d]), v.parameters, v.parameters.cut_sizes
+        ):
             multiples = instance.sum_by_option(v.rows[:, d, None] // size)[:, 0].astype(np.int64)
             most = v.model.new_int_var(0, int(v.most[d]) // size, "")
             v.model.add(weighted(v, multiples) <= instance.world * most)
             v.model.add(v.bases[d] + size * most <= v.peaks[d])
 
 
-def _sizes(loads: Ints, ceiling: int, parameters: ModelParameters) -> list[int]:
+def spread_sizes(loads: Ints, ceiling: int, parameters: ModelParameters, most: int) -> list[int]:
     """Picks a few sizes from among the larger pieces, spread from the largest down."""
     sizes = np.unique(loads[loads * parameters.cut_pieces_per_rank > max(ceiling, 1)]).tolist()
     ratio = parameters.cut_size_ratio
@@ -40,7 +42,7 @@ def _sizes(loads: Ints, ceiling: int, parameters: ModelParameters) -> list[int]:
             else:
                 picked.append(size)
                 top = size
-        if len(picked) <= parameters.cut_sizes:
+        if len(picked) <= most:
             return picked
         ratio = 1 + (ratio - 1) * 2
 

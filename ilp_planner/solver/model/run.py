@@ -1,5 +1,6 @@
 """Builds the model for a scope, and solves it for a fixed amount of work."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from ortools.sat.python import cp_model
 
 from ilp_planner.problem.arrays import Floats
 from ilp_planner.solver.instance import Instance
-from ilp_planner.solver.model import constraints, cuts, objective, rules, symmetry
+from ilp_planner.solver.model import constraints, cuts, hosts, objective, rules, symmetry
 from ilp_planner.solver.model.scope import EXACT, ModelScope
 from ilp_planner.solver.model.variables import Variables
 from ilp_planner.solver.options import PartialPlan
@@ -27,15 +28,23 @@ CONSTRAINTS = (
     rules.keep_rules,
     objective.keep_limits,
 )
-CUTS = (cuts.count_whole_pieces, cuts.fit_largest_pieces, symmetry.order_equal_ranks)
+CUTS = (
+    cuts.count_whole_pieces,
+    cuts.fit_largest_pieces,
+    hosts.fit_hosts,
+    symmetry.order_equal_ranks,
+)
 """These only tighten the model."""
-STRATEGIES: tuple[dict[str, object], ...] = (
+Strategy = Mapping[str, object]
+STRATEGIES: tuple[Strategy, ...] = (
     {},
     {"add_lp_constraints_lazily": False},
     {},
     {"search_branching": cp_model.LP_SEARCH, "add_lp_constraints_lazily": False},
 )
 """CP-SAT settings to take in turn. The first is best at proving, and the last at finding."""
+WITHOUT_LP: Strategy = {"linearization_level": 0}
+"""This is the quickest to find solutions of a model `by_hosts`."""
 SEEDS = 2**30
 
 
@@ -78,7 +87,7 @@ def solve_model(
     stop: StoppingRule,
     gap: float = 0.0,
     seed: int = 0,
-    strategy: int = 0,
+    strategy: Strategy = STRATEGIES[0],
     workers: int = 1,
 ) -> ModelResult:
     v, rates, deadline = build(instance, scope, parameters), stop.rates, stop.deadline
@@ -96,16 +105,15 @@ def solve_model(
         "catch_sigint_signal": False,
         "presolve_inclusion_work_limit": 0,  # This avoids a false optimum: or-tools issue 5293.
         "cut_level": 0,  # CP-SAT's own cuts slow these models by more than they tighten them.
-        **STRATEGIES[strategy % len(STRATEGIES)],
     }
-    if v.pays:  # Presolve turns charges into implications, which only this level keeps in the LP.
+    if v.pays or scope.by_hosts:  # Presolve makes implications, which only this keeps in the LP.
         settings.update(linearization_level=2)
     if len(v.takes) > parameters.many_options:
         settings.update(symmetry_level=0, cp_model_probing_level=0, max_presolve_iterations=1)
     if scope.resolution == EXACT:
         settings.update(cp_model_presolve=False, symmetry_level=0, cp_model_probing_level=0)
     solver = cp_model.CpSolver()
-    for name, value in settings.items():
+    for name, value in {**settings, **strategy}.items():
         setattr(solver.parameters, name, value)
     with deadline.interrupting(solver.stop_search):
         if deadline.has_passed():
