@@ -76,7 +76,7 @@ class Drafter:
         yield (first := self._draft(model, [plain] * count))
         most_ms = TUNING.most_slowdown * sum(self._times(first).values())
         lanes = [plain] if plain == "row_wise" else _COLUMN_TYPES
-        yield self._draft(model, _dealt(model.tables, lanes))
+        yield self._draft(model, _dealt(model.tables, lanes), by_type=True)
         for split in rng.sample(("table_row_wise", "row_wise", "data_parallel"), 2):
             share, is_even = rng.uniform(0.3, 1), rng.random() < 0.6
             usual, replicates = (
@@ -146,16 +146,21 @@ class Drafter:
         pooling = _FIRST_POOLING * lookups_ms / self._part_ms(model, "lookups")
         return replace(model, pooling=min(pooling, most_pooling))
 
-    def _draft(self, model: _Model, kinds: Sequence[str], is_even: bool = True) -> Draft:
-        """An even plan puts each table where the least width is so far."""
+    def _draft(
+        self, model: _Model, kinds: Sequence[str], is_even: bool = True, by_type: bool = False
+    ) -> Draft:
+        """An even plan puts each table where the least width is so far, `by_type` or in all."""
         job, widths = self._job, np.zeros(self._job.ranks)
+        of_type = {kind: np.zeros(job.ranks) for kind in kinds}
         spans = {"every_rank": job.ranks, "whole_hosts": job.ranks_per_host}
         tables, plan = [], []
         for number, (table, kind) in enumerate(zip(model.tables, kinds, strict=True)):
             span = spans.get(LAYOUT_OF_TYPE[kind], 1)
-            loads = widths.reshape(-1, span).sum(axis=1)
-            first = span * (int(loads.argmin()) if is_even else self._rng.randrange(len(loads)))
-            widths[first : first + span] += table.dim / span * (kind != "data_parallel")
+            loads = np.reshape([widths, of_type[kind] * by_type], (2, -1, span)).sum(axis=2)
+            slot = int(np.lexsort(loads)[0]) if is_even else self._rng.randrange(loads.shape[1])
+            first = span * slot
+            for counted in (widths, of_type[kind]):
+                counted[first : first + span] += table.dim / span * (kind != "data_parallel")
             tables.append(_sharded(f"t{number}", table, model, kind, span))
             plan.append(Placement(0, tuple(range(first, first + span))))
         problem = Problem(

@@ -11,7 +11,10 @@ from ilp_planner.problem.data import TIERS, Option, Problem, Table, is_offloaded
 
 
 def lane_of(sharding_type: str) -> str:
-    """Whole tables have three types, but in real steps a third all-to-all of them hides nothing."""
+    """Returns the type's lane. All-to-alls in different lanes overlap, and those in one add up.
+
+    Whole tables have three types and two lanes, since a third gains nothing in steps on gloo.
+    """
     return "column_wise" if sharding_type == "table_column_wise" else sharding_type
 
 

@@ -1,6 +1,7 @@
 """Each fit recovers the figures that its timings were made from."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 from statistics import median
 
@@ -141,8 +142,14 @@ def test_steps_are_drawn_long_enough_to_outlast_a_shaped_links_head_start():
     assert min(step_ms(profile, next(drafter.next_plans())) for _ in range(9)) > 11 * head_start
 
 
-def test_a_trial_deals_its_tables_evenly_over_two_collectives():
-    for _, (problem, _), *_ in drafts(5):
+def test_a_trial_deals_its_tables_evenly_over_two_collectives_and_each_over_the_ranks():
+    for _, (problem, plan), *_ in drafts(5):
+        used = {
+            (t.options[0].sharding_type, at.ranks)
+            for t, at in zip(problem.tables, plan, strict=True)
+        }
+        count = Counter(table.options[0].sharding_type for table in problem.tables)
+        assert len(used) == sum(min(n, len(problem.ranks)) for n in count.values())
         signs = {"table_wise": 1, "column_wise": -1}
         apart = sum(signs[t.options[0].sharding_type] * t.dim for t in problem.tables)
         assert abs(apart) <= sum(t.dim for t in problem.tables) / 10

@@ -39,7 +39,10 @@ def _twin(
 
 
 def drop_redundant_types(task: Task, groups: list[TableGroup]) -> list[TableGroup]:
-    """Drops a module's sharding type if each of its options has a twin in one other type."""
+    """Drops a module's sharding type if each of its options has a twin in one other type.
+
+    Where all-to-alls overlap, that type must be in the same lane.
+    """
     if not task.counts_collectives:
         return groups
     is_any = task.can_merge_collectives
