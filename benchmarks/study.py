@@ -27,8 +27,9 @@ from ilp_planner.report.plots import COLOURS
 from ilp_planner.solver.bound.prover import Prover
 from ilp_planner.solver.improve.local_search import LocalSearch
 from ilp_planner.solver.model import run
-from ilp_planner.solver.search import Search, check, find_plan
+from ilp_planner.solver.search import check, find_plan
 from ilp_planner.solver.stage import Stage
+from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import StoppingRule
 
 WORK = 1.5

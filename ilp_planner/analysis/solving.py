@@ -14,7 +14,8 @@ from ilp_planner.problem.goals import STEP_TIME, goal_named
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import DEFAULT_TIMEOUT_SECONDS, Objective, SolverOptions
 from ilp_planner.solver.progress import ProgressCallback
-from ilp_planner.solver.search import check, find_plan, start_search
+from ilp_planner.solver.search import check, find_plan
+from ilp_planner.solver.starting import start_search
 
 
 def for_steps(objective: Objective) -> Objective:

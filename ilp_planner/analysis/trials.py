@@ -10,7 +10,8 @@ from ilp_planner.problem.rating import Outcome, Rating, rate_result
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.problem.variations import first_goal_only, with_objective
-from ilp_planner.solver.search import ANY_GAP, Search, check, find_plan, work_per_second
+from ilp_planner.solver.search import ANY_GAP, check, find_plan
+from ilp_planner.solver.starting import Search, work_per_second
 from ilp_planner.solver.stopping import StoppingRule
 
 Notify = Callable[[str], None]

@@ -16,7 +16,7 @@ from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import Placement, Problem
 from ilp_planner.problem.errors import NoPlanError, OutOfTimeError
 from ilp_planner.problem.settings import Objective
-from ilp_planner.solver.search import start_search
+from ilp_planner.solver.starting import start_search
 
 
 class ILPPartitioner(Plugin, Partitioner):

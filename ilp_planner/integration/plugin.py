@@ -24,7 +24,8 @@ from ilp_planner.problem.settings import (
     objective_for,
 )
 from ilp_planner.problem.validation import require_timeout
-from ilp_planner.solver.search import Search, check, find_plan
+from ilp_planner.solver.search import check, find_plan
+from ilp_planner.solver.starting import Search
 
 
 class Plugin:

@@ -24,7 +24,7 @@ from ilp_planner.problem.errors import NoPlanError
 from ilp_planner.problem.goals import MAX_RANK
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import Objective
-from ilp_planner.solver.search import start_search
+from ilp_planner.solver.starting import start_search
 from ilp_planner.solver.stopping import stop_after
 
 

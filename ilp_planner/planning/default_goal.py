@@ -11,7 +11,8 @@ from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.settings import NOTABLE_WAIT
 from ilp_planner.problem.variations import with_objective
 from ilp_planner.solver.progress import ProgressLog
-from ilp_planner.solver.search import Search, Solution, find_plan, insist_on_plan
+from ilp_planner.solver.search import Solution, find_plan, insist_on_plan
+from ilp_planner.solver.starting import Search
 
 MOST_BEHIND_STOCK = 1.02
 _ESTIMATES = MAX_RANK, CRITICAL_PATH
@@ -46,8 +47,7 @@ def find_default_plan(
         rough = figures(plan)
         return rough[CRITICAL_PATH] > (1 + TUNING.moot_wait) * rough[MAX_RANK]
 
-    at_first = replace(search, is_moot=is_moot)
-    found = first = insist_on_plan(problem, at_first, starts)
+    found = first = insist_on_plan(problem, search, starts, is_moot)
     ours = figures(found.plan)
     if ours[CRITICAL_PATH] > (1 + NOTABLE_WAIT) * ours[MAX_RANK]:
         found = for_path(found.plan, *starts)

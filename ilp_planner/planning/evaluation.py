@@ -19,7 +19,8 @@ from ilp_planner.problem.errors import NoPlanError, OutOfTimeError
 from ilp_planner.problem.rating import Rating, rate_plan
 from ilp_planner.problem.result import PlanResult, cost_and_bound
 from ilp_planner.problem.variations import first_goal_only
-from ilp_planner.solver.search import Search, find_plan
+from ilp_planner.solver.search import find_plan
+from ilp_planner.solver.starting import Search
 
 
 def evaluate(

@@ -18,9 +18,9 @@ from ilp_planner.costs.replicas import sync_by_bandwidths, sync_by_profile
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.pipeline import plan_model
 from ilp_planner.planning.pricing import (
-    count_pricing,
     full_catalog,
     keeps_spare_room,
+    pricing_work,
     problem_of,
 )
 from ilp_planner.planning.request import NO_HOOKS, Hooks, Request, Saved
@@ -40,7 +40,8 @@ from ilp_planner.problem.variations import first_goal_only
 from ilp_planner.problem.wording import format_list, plural
 from ilp_planner.report import grids, text
 from ilp_planner.solver.progress import ProgressLog
-from ilp_planner.solver.search import Search, check, find_plan
+from ilp_planner.solver.search import check, find_plan
+from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import StoppingRule
 
 _SYNCHRONISED_OPTIMIZERS = ("EXACT_SGD", "NONE", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD")
@@ -214,7 +215,7 @@ def _try(group: Request, search: Search, is_whole: bool) -> tuple[Rating, PlanRe
     catalog = None
     try:
         catalog = full_catalog(group)
-        count_pricing(catalog, search)
+        search.count_pricing(pricing_work(catalog))
         problem = first_goal_only(problem_of(group, catalog))
         least = TUNING.least_look_work + TUNING.least_look_work_per_table * len(problem.tables)
         search = replace(search, stop=search.stop.at_least(least))

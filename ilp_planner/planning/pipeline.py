@@ -24,7 +24,8 @@ from ilp_planner.problem.diff import shardings_of
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.result import PlanResult, cost_and_bound
 from ilp_planner.problem.wording import format_list
-from ilp_planner.solver.search import Search, Solution, check, find_plan
+from ilp_planner.solver.search import Solution, check, find_plan
+from ilp_planner.solver.starting import Search
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,6 @@ from ilp_planner.problem.conditions import Conditions
 from ilp_planner.problem.data import Option, Problem
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.wording import format_list, plural
-from ilp_planner.solver.search import Search
 from ilp_planner.solver.stopping import StoppingRule
 
 
@@ -117,11 +116,6 @@ def pricing_work(catalog: Catalog) -> float:
     """Returns the work that pricing the catalog counts as, out of what the timeout allows."""
     shards_work = TUNING.work_per_shard_priced * catalog.shards_priced
     return shards_work + TUNING.work_per_table * len(catalog.model.facts)
-
-
-def count_pricing(catalog: Catalog, search: Search) -> None:
-    """A timeout covers the pricing too. Without one, all of the work is the search's."""
-    search.stop.count(0 if search.is_untimed else pricing_work(catalog))
 
 
 def problem_of(request: Request, catalog: Catalog) -> Problem:

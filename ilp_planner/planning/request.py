@@ -31,7 +31,7 @@ from ilp_planner.problem.settings import (
     SolverOptions,
 )
 from ilp_planner.solver.progress import ProgressCallback, ProgressLog
-from ilp_planner.solver.search import Search, start_search, start_untimed_search
+from ilp_planner.solver.starting import Search, start_search, start_untimed_search
 
 Shardings = Mapping[TableKey, TableSharding]
 

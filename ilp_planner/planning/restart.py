@@ -26,7 +26,8 @@ from ilp_planner.problem.settings import Objective
 from ilp_planner.problem.variations import first_goal_only
 from ilp_planner.problem.wording import format_list, plural
 from ilp_planner.solver.progress import ProgressLog
-from ilp_planner.solver.search import Search, Solution, find_plan
+from ilp_planner.solver.search import Solution, find_plan
+from ilp_planner.solver.starting import Search
 
 logger = logging.getLogger("ilp_planner")
 

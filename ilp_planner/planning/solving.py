@@ -13,8 +13,8 @@ from ilp_planner.analysis.diagnosis import diagnosed
 from ilp_planner.analysis.parameters import TUNING
 from ilp_planner.planning.default_goal import find_default_plan
 from ilp_planner.planning.pricing import (
-    count_pricing,
     keeps_spare_room,
+    pricing_work,
     problem_of,
     reprice,
     without_spare_room,
@@ -26,7 +26,8 @@ from ilp_planner.planning.wider_search import widen
 from ilp_planner.problem.data import Plan, Problem, device_tier
 from ilp_planner.problem.errors import NoPlanError
 from ilp_planner.problem.wording import format_list, format_ranks
-from ilp_planner.solver.search import Search, Solution, insist_on_plan
+from ilp_planner.solver.search import Solution, insist_on_plan
+from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import stop_after
 
 
@@ -37,7 +38,7 @@ def solve_catalog(
 
     `problem` is that of the catalog as given.
     """
-    count_pricing(catalog, search)
+    search.count_pricing(pricing_work(catalog))
     with search.log.phase("pricing"):
         proposed = propose_plans(hooks, catalog, problem, search.stop)
     known: Sequence[Plan] = hooks.starts

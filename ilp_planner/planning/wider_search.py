@@ -22,7 +22,8 @@ from ilp_planner.planning.request import Request
 from ilp_planner.problem.data import Plan, Problem
 from ilp_planner.problem.errors import NoPlanError, OutOfTimeError, PlanningWarning
 from ilp_planner.problem.variations import first_goal_only
-from ilp_planner.solver.search import Search, find_plan
+from ilp_planner.solver.search import find_plan
+from ilp_planner.solver.starting import Search
 
 
 def widen(
@@ -84,5 +85,5 @@ def _extended(
             wider = extend(catalog, variants, time_check(model, stop))
         except OutOfTimeError:
             return None
-    stop.count(0 if search.is_untimed else pricing_work(wider) - pricing_work(catalog))
+    search.count_pricing(pricing_work(wider) - pricing_work(catalog))
     return replace(wider, covers=(*catalog.covers, *words))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from ilp_planner.problem.checker import LIMIT_SLACK, find_faults
 from ilp_planner.problem.data import Placement, Plan, Problem
@@ -12,40 +12,22 @@ from ilp_planner.problem.goals import Goal, goal_named
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import PlanResult, make_result, relative_gap
 from ilp_planner.problem.rules.resolve import ResolvedRules, resolve_rules
-from ilp_planner.problem.settings import SolverOptions, goals_of, limits_of
-from ilp_planner.problem.validation import require_timeout
+from ilp_planner.problem.settings import goals_of, limits_of
 from ilp_planner.problem.variations import first_goal_only, with_objective
 from ilp_planner.problem.wording import plural
 from ilp_planner.solver.improve.rank_order import busiest_first
 from ilp_planner.solver.instance import Instance, task_of
-from ilp_planner.solver.parameters import DEFAULT_PARAMETERS, Patience, SolverParameters
+from ilp_planner.solver.parameters import Patience
 from ilp_planner.solver.presolve.collectives import merge_collectives
-from ilp_planner.solver.progress import ProgressCallback, ProgressLog
 from ilp_planner.solver.stage import Stage
-from ilp_planner.solver.stopping import StoppingRule, stop_after
+from ilp_planner.solver.starting import Search
+from ilp_planner.solver.stopping import StoppingRule
 
 Limits = Mapping[Goal, float]
+IsMoot = Callable[[Plan, float], bool]
+"""Given the first goal's best plan and its gap, says that no more search is wanted."""
 ANY_GAP = 0.999999
 """A search for this gap ends at its first plan."""
-
-
-@dataclass(frozen=True)
-class Search:
-    """How to search, and when to stop. Several problems may be solved within one search.
-
-    Attributes:
-        seconds_per_shard: The time that the caller needs afterwards, for each shard of the plan.
-        is_untimed: The user gave no timeout, so the work follows from the problem's size.
-        is_moot: Given the first goal's best plan and its gap, says that no more is wanted.
-    """
-
-    stop: StoppingRule
-    options: SolverOptions = field(default_factory=SolverOptions)
-    log: ProgressLog = field(default_factory=ProgressLog)
-    parameters: SolverParameters = DEFAULT_PARAMETERS
-    seconds_per_shard: float = 1e-6
-    is_untimed: bool = False
-    is_moot: Callable[[Plan, float], bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,32 +39,6 @@ class Solution:
     bound: float
 
 
-def start_search(
-    timeout_seconds: float, options: SolverOptions, on_progress: ProgressCallback | None = None
-) -> Search:
-    """Starts the clock on a user's timeout, and allows the work that should fit well within it."""
-    require_timeout(timeout_seconds)
-    stop = stop_after(timeout_seconds, work_per_second(options))
-    return Search(stop, options, ProgressLog(on_progress))
-
-
-def start_untimed_search(
-    tables: int, ranks: int, options: SolverOptions, on_progress: ProgressCallback | None = None
-) -> Search:
-    """Allows the work that suits a problem of this size. No clock is read."""
-    tuning = DEFAULT_PARAMETERS.search
-    work = tuning.untimed_work + tuning.untimed_work_per_rank * ranks
-    work += tuning.untimed_work_per_early_table * min(tables, tuning.early_tables)
-    work += tuning.untimed_work_per_table * tables
-    stop = StoppingRule(work * work_per_second(options) / tuning.work_per_second)
-    return Search(stop, options, ProgressLog(on_progress), is_untimed=True)
-
-
-def work_per_second(options: SolverOptions) -> float:
-    tuning = DEFAULT_PARAMETERS.search
-    return tuning.work_per_second if options.reproducible else tuning.free_work_per_second
-
-
 def find_plan(
     problem: Problem,
     search: Search,
@@ -90,6 +46,7 @@ def find_plan(
     share: float = 1.0,
     gap: float = 0.0,
     easier_bound: float | None = None,
+    is_moot: IsMoot | None = None,
 ) -> Solution:
     """Returns the best plan that this share of the remaining work finds.
 
@@ -103,7 +60,7 @@ def find_plan(
         OutOfTimeError: The search stopped before it found one.
     """
     gap = max(gap, search.options.gap)
-    solver = _Solver(problem, resolve_rules(problem), search, gap, easier_bound)
+    solver = _Solver(problem, resolve_rules(problem), search, gap, easier_bound, is_moot)
     if not problem.tables:
         return Solution(problem, (), 0.0)
     least = search.stop.work * search.parameters.search.least_share
@@ -111,10 +68,12 @@ def find_plan(
         return solver.solve(starts, search.stop.step(max(search.stop.work_left, least) * share))
 
 
-def insist_on_plan(problem: Problem, search: Search, starts: Sequence[Plan] = ()) -> Solution:
+def insist_on_plan(
+    problem: Problem, search: Search, starts: Sequence[Plan] = (), is_moot: IsMoot | None = None
+) -> Solution:
     """Is `find_plan`, but an untimed search that finds no plan goes on with far more work."""
     try:
-        return find_plan(problem, search, starts)
+        return find_plan(problem, search, starts, is_moot=is_moot)
     except OutOfTimeError:
         if not search.is_untimed:
             raise
@@ -123,7 +82,7 @@ def insist_on_plan(problem: Problem, search: Search, starts: Sequence[Plan] = ()
         longer = replace(search, stop=search.stop.step(search.stop.work * growth))
         with suppress(OutOfTimeError):
             first = find_plan(any_plan, longer, starts, gap=ANY_GAP)
-            found = find_plan(problem, search, [first.plan])
+            found = find_plan(problem, search, [first.plan], is_moot=is_moot)
             return replace(found, bound=max(found.bound, first.bound))
     raise OutOfTimeError(
         f"No plan was found in {sum(growths)} times the usual work, and none is proved to be "
@@ -149,7 +108,8 @@ class _Solver:
     rules: ResolvedRules
     search: Search
     gap: float
-    easier_bound: float | None = None
+    easier_bound: float | None
+    is_moot: IsMoot | None
 
     def solve(self, starts: Sequence[Plan], stop: StoppingRule) -> Solution:
         problem, objective, tuning = (
@@ -197,7 +157,7 @@ class _Solver:
         return merged if self._value(merged, goal) <= most else plan
 
     def _is_moot(self, plan: Plan | None, gap: float) -> bool:
-        return bool(self.search.is_moot and plan and self.search.is_moot(plan, gap))
+        return bool(self.is_moot and plan and self.is_moot(plan, gap))
 
     def _is_hasty(self, goal: Goal) -> bool:
         return goal.ends_at_stall and self.gap >= self.search.parameters.search.least_hasty_gap
@@ -300,7 +260,7 @@ class _Solver:
             stop,
             most_bound=most_bound,
             patience=self._patience(goal),
-            is_moot=self.search.is_moot and (lambda: self._is_moot(stage.plan, stage.gap)),
+            is_moot=self.is_moot and (lambda: self._is_moot(stage.plan, stage.gap)),
         )
         is_small = len(problem.tables) <= tuning.finish_tables
         if is_small and gap < tuning.finish_gap and stop.work_left > 0:

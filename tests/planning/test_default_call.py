@@ -18,7 +18,8 @@ from ilp_planner.problem.goals import CRITICAL_PATH, MAX_RANK
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.variations import with_options
 from ilp_planner.solver import search as searching
-from ilp_planner.solver.search import check, insist_on_plan, start_untimed_search
+from ilp_planner.solver.search import check, insist_on_plan
+from ilp_planner.solver.starting import start_untimed_search
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import option, problem
 from tests.support.stopping import solve_with_work

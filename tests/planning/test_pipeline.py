@@ -12,7 +12,7 @@ from ilp_planner.adapter.price.estimators import torchrec_estimators
 from ilp_planner.integration.planner import request_of
 from ilp_planner.planning.pipeline import plan_model
 from ilp_planner.planning.stock import compare_with_stock
-from ilp_planner.solver.search import Search
+from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import Deadline, StoppingRule
 from tests.support.models import Model, bag, only, planner, sharders
 from tests.support.samples import TABLES

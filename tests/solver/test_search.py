@@ -25,7 +25,8 @@ from ilp_planner.solver.bound.prover import Prover
 from ilp_planner.solver.improve.improver import Improver
 from ilp_planner.solver.parameters import SearchParameters, SolverParameters
 from ilp_planner.solver.progress import ProgressLog
-from ilp_planner.solver.search import Search, check, find_plan
+from ilp_planner.solver.search import check, find_plan
+from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import Deadline, StoppingRule
 from tests.support.problems import GIB, option, problem
 from tests.support.stopping import EXACT, solve_with_work

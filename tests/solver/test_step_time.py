@@ -35,8 +35,9 @@ from ilp_planner.solver.improve.rank_order import busiest_first
 from ilp_planner.solver.model.run import solve_model
 from ilp_planner.solver.model.scope import ModelScope
 from ilp_planner.solver.parameters import ModelParameters
-from ilp_planner.solver.search import Search, check, find_plan
+from ilp_planner.solver.search import check, find_plan
 from ilp_planner.solver.stage import Stage
+from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import brute_force, instance_of, random_problem, valid_plans, with_steps
 from tests.support.seeds import some

@@ -1,7 +1,8 @@
 """Searches that end by counted work alone, so that no test depends on the machine's speed."""
 
 from ilp_planner import SolverOptions
-from ilp_planner.solver.search import Search, check, find_plan
+from ilp_planner.solver.search import check, find_plan
+from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import Deadline, StoppingRule
 
 EXACT = SolverOptions(gap=0)
