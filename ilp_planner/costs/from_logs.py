@@ -55,11 +55,10 @@ def with_collectives(
     ]
     notes = [f"The lookups and whole steps are those of the profile {base.name}."]
     if scaled:
-        names = format_list(dict.fromkeys(rate.collective for rate in scaled))
+        names = format_list(dict.fromkeys(f"{r.collective} {_where(r)}" for r in scaled), 8)
         notes.append(f"No log has {names}, so those keep that profile's ratio to the others.")
     if kept:
-        where = "across hosts" if kept[0].hosts > 1 else "within a host"
-        notes.append(f"Links {where} are that profile's too.")
+        notes.append(f"Links {_where(kept[0])} are that profile's too.")
     return replace(
         base,
         name=f"{base.name} with nccl-tests",
@@ -74,6 +73,10 @@ def with_collectives(
         },
         notes=(*notes, *(f"{base.name}: {note}" for note in base.notes)),
     )
+
+
+def _where(rate: CollectiveRate) -> str:
+    return "across hosts" if rate.hosts > 1 else "within a host"
 
 
 def _in_proportion(

@@ -1,6 +1,6 @@
 """A machine's profile, which is all that the time of a step is priced from."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
@@ -9,7 +9,7 @@ from ilp_planner.costs.lookups import BACKWARD_UNITS, FORWARD_UNITS
 from ilp_planner.problem.data import MAX_RANKS
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.summary import format_rows
-from ilp_planner.problem.validation import require_number, require_whole
+from ilp_planner.problem.validation import require_number, require_share, require_whole
 from ilp_planner.problem.wording import format_list, plural, suggest
 
 Basis = Literal["measured", "scaled", "assumed"]
@@ -103,8 +103,10 @@ class StepRates:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name not in ("basis", "collectives_overlap"):
-                require_number(name, value, below=1 + 1e-12 if "shar" in name else _MOST)
+            if "shar" in name:
+                require_share(name, value)
+            elif name not in ("basis", "collectives_overlap"):
+                require_number(name, value, below=_MOST)
 
 
 @dataclass(frozen=True, repr=False)
@@ -146,11 +148,14 @@ class MachineProfile:
         return next((one for one in self.lookups if one.kernel == kernel), None)
 
     def __repr__(self) -> str:
-        hosts = sorted({(rate.hosts, rate.basis) for rate in self.collectives})
+        bases = defaultdict(set)
+        for rate in sorted(self.collectives, key=lambda rate: rate.hosts):
+            bases[plural(rate.hosts, "host")].add(rate.basis)
+        hosts = (f"on {size} ({' and '.join(sorted(some))})" for size, some in bases.items())
         errors = (f"{part} {error:.0%}" for part, error in self.held_out_errors.items())
         rows = {
             "on": format_list(self.measured_on.values()),
-            "collectives": format_list(f"on {plural(n, 'host')} ({basis})" for n, basis in hosts),
+            "collectives": format_list(hosts),
             "lookups": format_list(f"{one.kernel} ({one.basis})" for one in self.lookups),
             "whole steps": self.step.basis,
             "mean error": format_list(errors) + ", on timings that were left out of the fit"

@@ -8,7 +8,7 @@ from ilp_planner.costs.collectives import Shape, distance, nearest, rate_on
 from ilp_planner.costs.lookups import lookup_work, work_ms
 from ilp_planner.costs.profile import COLLECTIVES, Collective, CollectiveRate, MachineProfile
 from ilp_planner.costs.replicas import for_one_group, sync_by_profile
-from ilp_planner.problem.data import Option, Problem, Run, Table
+from ilp_planner.problem.data import Option, Problem, Run, Table, is_offloaded
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.ids import spread_of
 from ilp_planner.problem.shard_ids import row_shard_count, run_shares, sent_ids
@@ -84,7 +84,8 @@ class StepPricer:
     ) -> tuple[float, float]:
         """Returns both passes' times, for a shard with these shares of the ids and distinct rows.
 
-        A kernel that the profile lacks takes TorchRec's estimate, and no less than `fused`.
+        A kernel that the profile lacks takes TorchRec's estimate, and no less than `fused`. One
+        that offloads takes both, so that it never ties with `fused`.
         """
         known = self.profile.lookup(option.kernel)
         rate = known or self.profile.lookup("fused")
@@ -103,8 +104,9 @@ class StepPricer:
         work = lookup_work(demand, (run.rows, run.columns), *counts, rate.least_row_bytes)
         forward, backward = work_ms(work, rate.forward_ns), work_ms(work, rate.backward_ns)
         if not known:
-            forward = max(forward, run.fwd_compute_ms + run.prefetch_ms)
-            backward = max(backward, run.bwd_compute_ms)
+            combine = sum if is_offloaded(option) else max
+            forward = combine((forward, run.fwd_compute_ms + run.prefetch_ms))
+            backward = combine((backward, run.bwd_compute_ms))
         return forward, backward * _trains(option)
 
     def _calls(self, demand: Demand, option: Option, run: Run, ids: float) -> list[_Call]:
@@ -185,7 +187,7 @@ class StepPricer:
         if unknown := [kernel for kernel in kernels if not profile.lookup(kernel)]:
             yield (
                 f"{about} has no lookups for {format_list(unknown)}, which this plan uses. Those "
-                "take what TorchRec estimates, and at least what the fused kernel does."
+                "are priced from TorchRec's estimates and the profile's fused kernel."
             )
 
 

@@ -54,7 +54,9 @@ def calibrate(
 
     def notify(words: str) -> None:
         if job.rank == 0:
-            on_progress(f"{time.monotonic() - start:3.0f} of {seconds:.0f} s: {words}")
+            spent = time.monotonic() - start
+            of_all = f" of {seconds:.0f}" * (spent <= seconds)
+            on_progress(f"{spent:3.0f}{of_all} s: {words}")
 
     most_bytes = TUNING.most_device_bytes
     if job.device.type == "cpu":

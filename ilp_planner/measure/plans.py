@@ -83,7 +83,8 @@ def _result(job: Job, plan: PlanResult | PathLike) -> PlanResult:
     if wanted != (job.ranks, job.ranks_per_host):
         raise InvalidInputError(
             f"The plan is for {plural(wanted[0], 'rank')}, {wanted[1]} to a host, and this job has "
-            f"{job.ranks}, {job.ranks_per_host} to a host. Start a job of the plan's size."
+            f"{job.ranks}, {job.ranks_per_host} to a host. Start a job of the plan's size, "
+            "with torchrun or another launcher."
         )
     return result
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from ilp_planner.problem.traffic import NO_TRAFFIC, TableTraffic
-from ilp_planner.problem.validation import require_number
+from ilp_planner.problem.validation import require_number, require_share
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,4 +103,4 @@ class StepModel:
 
     def __post_init__(self) -> None:
         for name in ("lookup_sharing", "link_sharing", "parallel_share"):
-            require_number(name, getattr(self, name), below=1 + 1e-12)
+            require_share(name, getattr(self, name))

@@ -138,6 +138,6 @@ def what_limits(problem: Problem, plan: Plan) -> list[str]:
     mean = by_rank.mean() / by_rank[busiest]
     return [
         *lines,
-        f"There, rank {busiest} is the busiest, and ranks average {mean:.0%} of it. "
+        f"In {name}, rank {busiest} is the busiest, and ranks average {mean:.0%} of it. "
         f"Its largest parts are {format_list(f'{table} {share:.0%}' for table, share in largest)}.",
     ]

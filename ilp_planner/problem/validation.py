@@ -14,6 +14,11 @@ def require_number(name: str, value: object, low: float = 0, below: float = math
         )
 
 
+def require_share(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1 + 1e-12:
+        raise InvalidInputError(f"{name} must be a number from 0 to 1, not {value!r}.")
+
+
 def require_whole(name: str, value: object, low: int = 0, below: float = math.inf) -> None:
     if not isinstance(value, Integral):
         raise InvalidInputError(f"{name} must be a whole number, not {value!r}.")

@@ -34,7 +34,7 @@ def test_a_preset_has_every_collective_and_kernel_and_says_which_are_measured(na
         (lambda p: p.update(format_version=2), "saved by a newer release"),
         (lambda p: p.update(format="ilp-planner-plan"), "not an ilp-planner-profile file"),
         (lambda p: p["step"].update(link_sharin=1), "Did you mean 'link_sharing'"),
-        (lambda p: p["step"].update(link_sharing=1.5), "link_sharing must be"),
+        (lambda p: p["step"].update(link_sharing=1.5), "link_sharing must be a number from 0 to 1"),
         (lambda p: p["collectives"][0].update(gb_per_s=0), "gb_per_s of all_to_all must be"),
         (lambda p: p["collectives"].append(p["collectives"][0]), "repeats all_to_all on 1 x 2"),
         (lambda p: p["lookups"][0]["forward_ns"].update(ids=1), "Did you mean 'id'"),
@@ -70,6 +70,14 @@ def test_a_log_gives_its_out_of_place_latency_and_rate(style, prefix, tmp_path):
     rate = rate_on(profile.collectives, "all_to_all", (4, 8))
     assert (rate.latency_us, rate.gb_per_s, rate.basis) == (pytest.approx(70, 1e-3), 12, "measured")
     assert load_profile(tmp_path / "out.json") == profile
+
+
+def test_a_note_says_on_which_link_a_collective_has_no_log(tmp_path):
+    within, across = (nccl_log("alltoall", hosts, 8, 70, 12) for hosts in (1, 2))
+    profile = from_logs(tmp_path, a=within, b=across, c=nccl_log("all_reduce", 2, 8, 70, 12))
+    note = next(note for note in profile.notes if note.startswith("No log"))
+    assert "all_reduce within a host" in note and "all_reduce across" not in note
+    assert "on 2 hosts (measured and scaled)" in repr(profile)
 
 
 def test_a_slower_network_slows_the_collectives_that_have_no_log(tmp_path):

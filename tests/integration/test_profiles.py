@@ -236,6 +236,20 @@ def test_solve_warns_of_a_kernel_that_the_profile_lacks():
         solve(load_problem(STEP_PROBLEM), profile=ROUND)
 
 
+def test_an_offloading_kernel_that_the_profile_lacks_is_slower_than_fused():
+    kernels = tuple(
+        replace(one, forward_ns={"id": 1e4}, backward_ns={"id": 1e4}) for one in ROUND.lookups
+    )
+    made = planner(TOPOLOGY, batch_size=2048, profile=replace(ROUND, lookups=kernels))
+    for table in made.build_problem(MODEL, sharders()).tables:
+        ms = {
+            o.kernel: o.runs[0].step.fwd_lookup_ms
+            for o in table.options
+            if o.sharding_type == "table_wise"
+        }
+        assert ms["fused"] < ms["fused_uvm_caching"] < ms["fused_uvm"]
+
+
 def test_plans_under_other_prices_are_not_given_false_bounds(tmp_path):
     paths = {name: tmp_path / f"{name}.json" for name in ("h100", "a100")}
     for name, path in paths.items():
