@@ -40,7 +40,7 @@ def find_default_plan(
 
     def is_moot(plan: Plan, gap: float) -> bool:
         """The work that is left goes to the critical path, once that is sure to be wanted."""
-        is_late = search.stop.work_left < search.stop.work * TUNING.second_goal_share
+        is_late = search.stop.work_left < search.stop.work * (1 - TUNING.moot_share)
         is_near = gap <= TUNING.moot_gap and len(problem.tables) > TUNING.moot_tables
         if not (is_late or is_near):
             return False

@@ -23,6 +23,7 @@ class PlanningParameters:
     catching_up_share: float = 0.25
     stock_share: float = 0.15
     # A critical path so far above `max_rank` settles the goal: late, or on more tables in this gap.
+    moot_share: float = 0.15
     moot_tables: int = 64
     moot_gap: float = 0.03
     moot_wait: float = 0.25

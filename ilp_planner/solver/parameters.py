@@ -18,6 +18,11 @@ class WorkRates:
     table_set_up: float = 4e-5  # This counts again for each starting plan.
     lp_coefficient: float = 3e-6
     lp_iteration_option: float = 1e-9
+    node: float = 5e-4  # An entry is a coefficient of the node's linear program.
+    node_new_entry: float = 2e-6
+    node_entry: float = 2.5e-7
+    node_iteration: float = 5e-6
+    node_iteration_entry: float = 5e-10
     model: float = 3e-3
     model_variable: float = 1e-5
     model_variable_load: float = 9e-6
@@ -111,7 +116,7 @@ class StageParameters:
     first_round_work: float = 0.08
     round_growth: float = 1.6
     most_round_share: float = 0.25
-    # A model by hosts is solved or not, and starts afresh in each round, so rounds are longer.
+    # A model by hosts proves nothing until it is solved, and starts afresh in each round.
     host_round_growth: float = 2.5
     most_host_round_share: float = 0.5
     models_per_round: float = 2.5  # A round is long enough to build a model this many times.
@@ -127,12 +132,27 @@ class ModelParameters:
     large_pieces_per_rank: int = 3  # A piece is large if this many do not fit on a rank.
     large_pieces_per_cost: int = 30  # Or, with fixed charges, if this many exceed the whole cost.
     most_host_counts: int = 1000  # Pieces get hosts if options times hosts is at most this.
-    host_cut_sizes: int = 4  # These two take the place of those above, in the cuts of one host.
-    large_pieces_per_host_room: int = 20
+    host_cut_sizes: int = 4  # This is `cut_sizes` for the cuts of one host.
+    large_pieces_per_host_room: int = 20  # There, a piece is large if this many do not fit.
     symmetry_weight: int = 64  # Ranks are ordered by weights of up to this.
     many_options: int = 300  # With more, a full presolve would take all of the work.
     least_work: float = 0.01
     deadline_margin_seconds: float = 0.1  # A solve that ends this near the deadline was cut by it.
+
+
+@dataclass(frozen=True)
+class TreeParameters:
+    """How the tree over the loads' heights is searched."""
+
+    share: float = 0.15
+    gap_per_tolerance: float = 20
+    pieces_per_rank: int = 32  # A piece so small that this many fit under a height is not counted.
+    sizes: int = 40
+    option_weight: float = 0.3
+    cut_factors: tuple[float, ...] = (1.2, 1.6, 2.2, 3, 5, 9, 20, 60)
+    cut_over: float = 1.0
+    most_cuts: int = 40
+    most_cells: int = 5_000_000  # The open nodes hold at most so many variables in all.
 
 
 @dataclass(frozen=True)
@@ -176,7 +196,6 @@ class ImproverParameters:
     most_margin: float = 0.06
     # Each size is the share of a rank that one piece takes.
     most_sizes: tuple[float, ...] = (1.0, 1.0, 0.8, 0.6, 0.45, 0.3, 0.2)
-    smallest_size_slack: float = 1.01
     placed_sizes: tuple[float, ...] = (0.1, 0.3, 1.0)
     spare_options: int = 400  # The model has this many options beyond one for each table group.
     model_gap: float = 2e-3
@@ -188,20 +207,30 @@ class ImproverParameters:
 
 
 @dataclass(frozen=True)
-class OutlineParameters:
-    """How outlines are searched, and how many are packed."""
+class OutlinerParameters:
+    """How outlines are chosen, and how many are packed."""
 
-    cap_steps: tuple[float, ...] = (0.99, 0.7, 0.45, 0.25, 1.5)  # Times the largest piece now.
-    closed_chance: float = 0.35
-    descents: int = 5
-    descents_share: float = 0.25
-    most_sizes: tuple[float, ...] = (1.0, 1.0, 0.6, 0.4)
-    first_packed: int = 4
-    first_improved: int = 2
-    first_share: float = 0.25
-    fills: tuple[float, ...] = (0.99, 0.95)
-    patience: int = 2
-    hopeless_above: float = 1.15  # A packing that costs this many times the best is not improved.
+    # Each size is the share of a rank's memory that a piece may take, and each fill that of all.
+    ladder: tuple[tuple[float, float], ...] = (
+        (1, 0.99),
+        (0.8, 0.97),
+        (0.6, 0.97),
+        (0.45, 0.97),
+        (0.3, 0.97),
+    )
+    most_sizes: tuple[float, ...] = (1.0, 1.0, 0.8, 0.6, 0.45, 0.3)
+    fills: tuple[float, ...] = (1.0, 0.995, 0.985, 0.97, 0.95)
+    one_collective_chance: float = 0.65
+    added_per_turn: int = 2
+    tree_work: float = 0.04
+    tree_work_per_option: float = 7e-5
+    tolerance: float = 0.01
+    first_share: float = 0.3
+    first_turns: int = 3
+    trial_share: float = 0.4
+    patience: int = 3
+    near_within: float = 1.04
+    hopeless_above: float = 1.25  # A packing that scores this many times the best is not improved.
 
 
 @dataclass(frozen=True)
@@ -251,9 +280,10 @@ class SolverParameters:
     search: SearchParameters = SearchParameters()
     stage: StageParameters = StageParameters()
     model: ModelParameters = ModelParameters()
+    tree: TreeParameters = TreeParameters()
     prover: ProverParameters = ProverParameters()
     improver: ImproverParameters = ImproverParameters()
-    outline: OutlineParameters = OutlineParameters()
+    outliner: OutlinerParameters = OutlinerParameters()
     local_search: LocalSearchParameters = LocalSearchParameters()
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from ilp_planner.problem.data import Plan
 from ilp_planner.problem.result import check_bound
 from ilp_planner.problem.settings import SolverOptions
+from ilp_planner.solver.bound.program import root_work
 from ilp_planner.solver.bound.prover import Prover
 from ilp_planner.solver.bound.relaxation import (
     Relaxation,
@@ -18,8 +19,10 @@ from ilp_planner.solver.bound.relaxation import (
     without_capacities,
     without_misfits,
 )
+from ilp_planner.solver.bound.tree import Tree
 from ilp_planner.solver.improve.improver import Improver, RoundStart
 from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
+from ilp_planner.solver.improve.outliner import has_outlines
 from ilp_planner.solver.improve.packing import Packing
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.model.run import ModelResult, building_work
@@ -56,6 +59,8 @@ class Stage:
         self._relaxed_at = math.inf
         self._prover = Prover(instance, options, parameters)
         self._improver = Improver(instance, options.seed, parameters)
+        self._tree: Tree | None = None
+        self._tree_work = 0.0
         self._solutions: list[ModelResult] = []
         self._round_work, self._has_run = self._tuning.first_round_work, False
         for plan in starts:
@@ -110,9 +115,11 @@ class Stage:
             if self.best or stop.is_met():
                 break
             aim *= tuning.retry_aim_growth
-        if relaxation and not (self.is_within(0) or stop.deadline.has_passed()):
-            step = stop.share(self._parameters.outline.first_share)
-            self._offer(self._improver.pack_outlines(relaxation, self.best, step))
+        if has_outlines(instance) and not (self.is_within(0) or stop.deadline.has_passed()):
+            self._relax_again(stop)
+            step = stop.share(self._parameters.outliner.first_share)
+            known = self._relaxation, self.best, self.bound, self._ceiling()
+            self._offer(self._improver.pack_first_outlines(*known, step))
         self._on_round(self)
 
     def _least_aim(
@@ -137,6 +144,21 @@ class Stage:
             self._relaxation = relax(self.instance, stop, usable) or self._relaxation
             self._relaxed_at = ceiling
             self.raise_bound(self._relaxation.bound)
+
+    def _grow_tree(self, gap: float, stop: StoppingRule) -> None:
+        """The narrower the gap, the finer the splits that are worth making."""
+        instance, tuning, ceiling = self.instance, self._parameters.tree, self._ceiling()
+        step = stop.at_most(stop.work * tuning.share - self._tree_work)
+        if not self.best or self.is_within(gap) or step.is_met():
+            return
+        if self._tree is None:
+            usable = self._relaxation.worth_having(instance, ceiling)
+            if root_work(instance, usable, stop.rates) > step.work:
+                return
+            self._tree = Tree(instance, usable, ceiling, tuning, step)
+        self._tree.grow(ceiling * (1 - gap * 0.999), self.gap / tuning.gap_per_tolerance, step)
+        self._tree_work += step.work_done
+        self.raise_bound(self._tree.bound)
 
     def raise_bound(self, bound: float) -> None:
         """Plans that cost more than the ceiling were not searched, so the bound stops there."""
@@ -168,13 +190,14 @@ class Stage:
             if self.bound > most_bound or stop.is_met() or (is_moot and is_moot()):
                 return
             self._relax_again(stop)
+            self._grow_tree(gap, stop)
             options = int(self._relaxation.worth_having(self.instance, self._ceiling()).sum())
             building = building_work(self.instance, options, stop.rates)
             work = max(self._round_work, tuning.models_per_round * building)
-            is_last = stop.work_left < tuning.round_growth * work
+            growth, share = tuning.round_growth, tuning.most_round_share
+            is_last = stop.work_left < growth * work
             if stop.work_left > 0 and not self.is_within(gap):
                 self._run_round(gap, target, stop.work_left if is_last else work, stop)
-            growth, share = tuning.round_growth, tuning.most_round_share
             if self._prover.by_hosts:
                 growth, share = tuning.host_round_growth, tuning.most_host_round_share
             self._round_work = min(work * growth, max(work, stop.work * share))
@@ -199,7 +222,7 @@ class Stage:
                 jobs: list[Future[Any]] = [
                     threads.submit(prover.run, self._relaxation, wanted, gap, proving)
                 ]
-                if self._has_run:
+                if self._has_run or has_outlines(self.instance):
                     jobs.append(threads.submit(self._improver.run, known, improving))
                 for job in wait(jobs, return_when=FIRST_EXCEPTION).done:
                     job.result()

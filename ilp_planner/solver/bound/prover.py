@@ -19,7 +19,7 @@ from ilp_planner.solver.stopping import StoppingRule
 class Prover:
     """Starts with no option placed, and after each solve places the largest that were chosen.
 
-    On a few hosts, the second model gives every piece a host, and no rank.
+    On a few hosts, every model after the first also gives each piece a host.
 
     When a model is too hard to optimise, it asks the easier question of whether any solution
     reaches some cost between the bound and the best plan.

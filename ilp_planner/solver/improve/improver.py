@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Mask
-from ilp_planner.solver.bound.relaxation import Relaxation, relax, without_misfits
-from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
-from ilp_planner.solver.improve.outlines import Outlines, has_outlines
+from ilp_planner.solver.bound.relaxation import Relaxation, relax
+from ilp_planner.solver.improve.local_search import LocalSearch
+from ilp_planner.solver.improve.outliner import Outliner, has_outlines
 from ilp_planner.solver.improve.packing import Packing
+from ilp_planner.solver.improve.restrictions import covers_all, up_to
 from ilp_planner.solver.instance import Instance
 from ilp_planner.solver.model.hosts import suits_hosts
 from ilp_planner.solver.model.run import SEEDS, STRATEGIES, WITHOUT_LP, ModelResult, solve_model
@@ -44,9 +45,8 @@ class Improver:
     def __init__(self, instance: Instance, seed: int, parameters: SolverParameters) -> None:
         self._instance, self._rng = instance, random.Random(seed)
         self._parameters, self._tuning = parameters, parameters.improver
-        self._outlines: dict[float, Outlines] = {}
-        self._tactics = [self._search_locally, self._choose_again]
-        self._tactics += [self._try_outline] * has_outlines(instance)
+        self._tactics = [self._search_locally, self._outline_again, self._choose_again]
+        self._outliner = Outliner(instance, self._rng, parameters)
         every_option = np.ones(len(instance.options), dtype=bool)
         self._tactics += [self._choose_hosts] * suits_hosts(
             instance, every_option, parameters.model
@@ -116,64 +116,37 @@ class Improver:
         elif local.best:
             local.improve(local.best.copy(), known.enough, tuning.best_patience, stop)
 
-    def pack_outlines(
-        self, relaxation: Relaxation, best: Packing | None, stop: StoppingRule
+    def pack_first_outlines(
+        self,
+        relaxation: Relaxation,
+        best: Packing | None,
+        bound: float,
+        ceiling: float,
+        stop: StoppingRule,
     ) -> Packing | None:
-        """Packs the most promising outlines, and returns the best plan that is then known."""
-        tuning, cost = self._parameters.outline, best.cost() if best else np.inf
-        if not has_outlines(self._instance):
-            return best
-        outlines = self._outlines_for(relaxation, 1.0, stop.share(tuning.descents_share))
-        packed = [
-            self._pack_next(outlines, stop) for _ in range(tuning.first_packed) if not stop.is_met()
-        ]
-        starts = sorted(filter(None, packed), key=lambda start: start[1].cost())
-        for local, packing, aim in starts[: tuning.first_improved]:
-            if packing.cost() < cost * tuning.hopeless_above:
-                local.improve(packing, aim, tuning.patience, stop.at_most(self._turn_work))
-                if local.cost < cost:
-                    best, cost = local.best, local.cost
+        """Packs the most hopeful outlines, and returns the best plan that is then known."""
+        tuning = self._parameters.outliner
+        self._outliner.add_ladder(relaxation.worth_having(self._instance, ceiling), ceiling, stop)
+        for _ in range(tuning.first_turns):
+            found = self._outliner.improve_next(ceiling, bound, stop.step(self._turn_work))
+            if found and found.cost() < ceiling:
+                best, ceiling = found, found.cost()
+            if stop.is_met():
+                break
         return best
 
-    def _try_outline(self, local: LocalSearch, known: RoundStart, stop: StoppingRule) -> None:
-        """Packs the next outline, of those in which a piece takes at most some share of a rank."""
-        tuning = self._parameters.outline
-        outlines = self._outlines_for(known.relaxation, self._rng.choice(tuning.most_sizes), stop)
-        if start := self._pack_next(outlines, stop):
-            within, packing, aim = start
-            is_hopeful = packing.cost() < local.cost * tuning.hopeless_above
-            enough = max(aim, known.enough)
-            if is_hopeful and (found := within.improve(packing, enough, tuning.patience, stop)):
-                local.offer(found, stop)
-                self._remember(found, local)
-
-    def _outlines_for(self, known: Relaxation, most_size: float, stop: StoppingRule) -> Outlines:
-        instance, tuning = self._instance, self._parameters.outline
-        if most_size not in self._outlines:
-            usable, size = known.regret < np.inf, instance.piece_sizes(np.inf)
-            if most_size < 1:
-                smaller = relax(instance, stop, self._up_to(most_size, usable, size))
-                known = without_misfits(instance, stop, smaller, 1) if smaller else known
-            outlines = Outlines(instance, known.weights, known.regret < np.inf, tuning)
-            self._outlines[most_size] = outlines
-            for _ in range(tuning.descents):
-                outlines.descend(self._rng, stop)
-        return self._outlines[most_size]
-
-    def _pack_next(
-        self, outlines: Outlines, stop: StoppingRule
-    ) -> tuple[LocalSearch, Packing, float] | None:
-        """Returns a search within the next outline, its first packing, and a cost to aim at."""
-        instance, usable = self._instance, outlines.next_best()
-        fill = self._rng.choice(self._parameters.outline.fills)
-        if usable is None or not (relaxation := relax(instance, stop, usable, fill)):
-            return None
-        relaxation = without_misfits(instance, stop, relaxation, fill)
-        local = LocalSearch(instance, relaxation.regret, self._rng, self._parameters.local_search)
-        rounded = round_counts(instance, relaxation.counts, relaxation.regret)
-        aim = relaxation.bound + instance.value(instance.charges.total(o for o, _ in rounded))
-        packing = local.complete(rounded, aim, stop)
-        return (local, packing, aim) if packing else None
+    def _outline_again(self, local: LocalSearch, known: RoundStart, stop: StoppingRule) -> None:
+        most_cost = min(known.ceiling, local.cost)
+        for _ in range(self._parameters.outliner.added_per_turn):
+            usable = known.relaxation.worth_having(self._instance, most_cost)
+            usable &= self._with_topics_settled(local.best) & self._without_a_charge(local.best)
+            if not stop.is_met():
+                self._outliner.add_at_random(usable, most_cost, stop)
+        if found := self._outliner.improve_next(
+            most_cost, known.enough, stop.step(self._turn_work)
+        ):
+            local.offer(found, stop)
+            self._remember(found, local)
 
     def _choose_again(self, local: LocalSearch, known: RoundStart, stop: StoppingRule) -> None:
         """Has CP-SAT choose all options again, with room to spare and without the largest pieces.
@@ -196,7 +169,7 @@ class Improver:
             # Beside fixed charges no piece is much of the cost, so the best plan's set the scale.
             times = (instance.largest * instance.terms[instance.goal]).sum(axis=1)
             usable = self._up_to_a_size(usable, times / (times[local.best.option].max() or 1.0))
-        if not np.logical_or.reduceat(usable, instance.group_firsts[:-1]).all():
+        if not covers_all(instance, usable):
             return
         if usable.sum() > len(instance.groups) + tuning.spare_options:
             usable = self._most_promising(
@@ -217,11 +190,13 @@ class Improver:
         So few slots make a small model, and on full devices no series of moves leads there.
         """
         instance, tuning = self._instance, self._tuning
-        by_hosts = np.array([o.span > 1 or o.ranks is not None for o in instance.options])
+        are_split = np.array([o.span > 1 or o.ranks is not None for o in instance.options])
         most_cost = min(known.ceiling, local.cost)
-        usable = self._up_to(0, known.relaxation.worth_having(instance, most_cost), 1.0 - by_hosts)
+        usable = up_to(
+            instance, 0, known.relaxation.worth_having(instance, most_cost), 1.0 - are_split
+        )
         if usable.sum() * instance.world / instance.host <= tuning.most_host_variables:
-            scope = ModelScope(usable, usable & by_hosts, most_cost, even_rows=True)
+            scope = ModelScope(usable, usable & are_split, most_cost, even_rows=True)
             how = tuning.model_gap, self._rng.randrange(SEEDS), STRATEGIES[-1]
             found = solve_model(instance, scope, self._parameters.model, stop, *how)
             if found.solution:
@@ -241,14 +216,7 @@ class Improver:
             self._complete(found, local, known, stop)
 
     def _up_to_a_size(self, usable: Mask, size: Floats) -> Mask:
-        return self._up_to(self._rng.choice(self._tuning.most_sizes), usable, size)
-
-    def _up_to(self, most: float, usable: Mask, size: Floats) -> Mask:
-        """Rules out the options above this size, but no group's smallest."""
-        instance, tuning = self._instance, self._tuning
-        least = instance.least_by_group(np.where(usable, size, np.inf))
-        smallest = least[instance.option_groups] * tuning.smallest_size_slack
-        return usable & (size <= np.maximum(most, smallest))
+        return up_to(self._instance, self._rng.choice(self._tuning.most_sizes), usable, size)
 
     def _with_topics_settled(self, best: Packing | None) -> Mask:
         """Gives each topic the best plan's value or one near it, which shrinks the model a lot."""

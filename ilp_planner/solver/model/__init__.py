@@ -2,8 +2,8 @@
 
 Table group g has n[g] tables, and y[o] of them take option o. An option is placed or unplaced. The
 pieces of a placed option go to slots, x[o, piece, slot] to each. An unplaced option counts only
-against the totals of the whole cluster. Whichever options are placed, every real plan is a
-solution, so the bound is valid. If all are placed, every solution is a real plan.
+against the totals of the cluster, or of each host. Whichever options are placed, every real plan is
+a solution, so the bound is valid. If all are placed, every solution is a real plan.
 
     minimise   sum of M[d] over the loads d that are terms of the goal             objective.py
     sum of y[o] over the options of g = n[g]                                       take_one_option

@@ -48,9 +48,9 @@ def fit_hosts(v: Variables) -> None:
                 continue
             loaded = {n: pile for n, pile in enumerate(here) if pile.steps[d]}
             if loaded:
-                room = _room_above_floor(v, host, d)
-                _count_pieces(v, list(loaded.values()), d, ranks, room)
-                _fit_largest(v, loaded, d, room, is_used)
+                free = _free_above_floor(v, host, d)
+                _count_pieces(v, list(loaded.values()), d, ranks, free)
+                _fit_largest(v, loaded, d, free, is_used)
 
 
 def _piles(v: Variables, hosts: int) -> Iterator[list[_Pile]]:
@@ -72,7 +72,7 @@ def _piles(v: Variables, hosts: int) -> Iterator[list[_Pile]]:
             yield [_Pile(o, steps[0], count, most) for count in counts]
 
 
-def _room_above_floor(v: Variables, host: int, d: int) -> LinearExpr:
+def _free_above_floor(v: Variables, host: int, d: int) -> LinearExpr:
     """Returns the most that pieces can add on one of the host's ranks."""
     instance, floor = v.instance, Sum()
     for o, by_piece in v.puts.items():
@@ -82,22 +82,22 @@ def _room_above_floor(v: Variables, host: int, d: int) -> LinearExpr:
                     floor.add(variables[host], int(steps[:, d].min()))
     is_term = any(terms[d] for terms in instance.terms.values())
     top = v.peaks[d] if is_term else int(v.room[d, instance.hosts == host].max())
-    room = v.model.new_int_var(0, int(v.most[d]), "")
-    v.model.add(v.bases[d] + floor.expr + room == top)
-    return room
+    free = v.model.new_int_var(0, int(v.most[d]), "")
+    v.model.add(v.bases[d] + floor.expr + free == top)
+    return free
 
 
-def _count_pieces(v: Variables, piles: list[_Pile], d: int, ranks: int, room: LinearExpr) -> None:
+def _count_pieces(v: Variables, piles: list[_Pile], d: int, ranks: int, free: LinearExpr) -> None:
     counts, sizes = [pile.count for pile in piles], np.array([pile.steps[d] for pile in piles])
-    v.model.add(LinearExpr.weighted_sum(counts, sizes.tolist()) <= ranks * room)
+    v.model.add(LinearExpr.weighted_sum(counts, sizes.tolist()) <= ranks * free)
     for size in spread_sizes(sizes, int(v.most[d]), v.parameters, v.parameters.host_cut_sizes):
         most = v.model.new_int_var(0, int(v.most[d]) // size, "")
         v.model.add(LinearExpr.weighted_sum(counts, (sizes // size).tolist()) <= ranks * most)
-        v.model.add(size * most <= room)
+        v.model.add(size * most <= free)
 
 
 def _fit_largest(
-    v: Variables, piles: dict[int, _Pile], d: int, room: LinearExpr, is_used: dict[int, IntVar]
+    v: Variables, piles: dict[int, _Pile], d: int, free: LinearExpr, is_used: dict[int, IntVar]
 ) -> None:
     """`is_used` has the variables, shared by all loads, that say which piles are not empty."""
     by_table: dict[object, Sum] = defaultdict(Sum)
@@ -111,4 +111,4 @@ def _fit_largest(
         is_alone = v.count(pile.option) == 1 and len(option.pieces) == 1
         by_table[option.group if is_alone else (number,)].add(is_used[number], int(pile.steps[d]))
     for piece in by_table.values():  # A table takes one option, so it has one of these at most.
-        v.model.add(piece.expr <= room)
+        v.model.add(piece.expr <= free)

@@ -1,0 +1,248 @@
+"""A branch and bound over the heights of the loads, in which no piece is placed.
+
+The relaxation takes pieces to be divisible, but some rank holds its share of them, rounded up. If
+that is k pieces of a size s, then either the height is at least k * s, or no rank holds k of them.
+CP-SAT's model says so too, but CP-SAT branches on single tables, and takes far longer.
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+
+from ilp_planner.problem.arrays import Floats, Mask
+from ilp_planner.solver.bound.program import Box, Point, Program, multiples
+from ilp_planner.solver.bound.waste import Waste, add_cut, worst_waste
+from ilp_planner.solver.instance import ROUNDING, Instance
+from ilp_planner.solver.parameters import TreeParameters
+from ilp_planner.solver.stopping import StoppingRule
+
+_NOTHING = 1e-6
+"""A variable that is this close to a whole number has that value."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The options of a plan that is not packed yet.
+
+    Attributes:
+        counts, regret: As in a `Relaxation`. Options outside its box have infinite regret.
+        peaks: The largest value of each load on any rank, if it packs perfectly.
+    """
+
+    counts: Floats
+    regret: Floats
+    peaks: Floats
+    cost: float
+
+
+@dataclass(frozen=True)
+class _Split:
+    """A way to part a box so that neither half has its solution.
+
+    Attributes:
+        error: How much of a load the solution leaves out.
+        variable, at: The variable is at least `at` in one half, and below it in the other.
+        size: If the variable is a height, the size of the pieces of which `at` is a multiple.
+        gain: What the first half adds to the cost, if nothing else changes.
+    """
+
+    score: float
+    error: float
+    variable: int
+    at: float
+    size: float = 0.0
+    gain: float = 0.0
+
+
+@dataclass(frozen=True)
+class _Node:
+    """A solved box.
+
+    Attributes:
+        estimate: What its solution would cost with whole pieces and charges.
+        error: The most that the solution leaves out of any one load.
+        cuts: How many cuts there were when it was solved.
+    """
+
+    bound: float
+    estimate: float
+    error: float
+    box: Box
+    point: Point | None
+    split: _Split | None
+    cuts: int
+
+
+class Tree:
+    """Always splits the box with the least bound. It covers plans that cost at most `ceiling`."""
+
+    def __init__(
+        self,
+        instance: Instance,
+        usable: Mask,
+        ceiling: float,
+        parameters: TreeParameters,
+        stop: StoppingRule,
+        fill: float = 1.0,
+    ) -> None:
+        """With a `fill` below 1, it keeps room to spare for packing, and bounds nothing."""
+        self._instance, self._tuning, self._ceiling = instance, parameters, ceiling
+        self._program = Program(instance, usable, ceiling, fill)
+        self._nodes: list[tuple[float, int, _Node]] = []
+        self._order, self._cuts = count(), 0
+        self._add(self._program.whole, 0.0, stop)
+
+    @property
+    def bound(self) -> float:
+        return self._ceiling * (self._nodes[0][0] if self._nodes else 1.0)
+
+    def grow(self, enough: float, tolerance: float, stop: StoppingRule) -> None:
+        """Ends at a bound of `enough`, or when the best solution errs by at most `tolerance`."""
+        most_nodes = self._tuning.most_cells / len(self._program.whole.low)
+        while 0 < len(self._nodes) < most_nodes and self.bound < enough and not stop.is_met():
+            node = self._nodes[0][2]
+            waste = self._waste(node, stop)
+            if waste and waste.error > max(tolerance, node.error * self._tuning.cut_over):
+                if node.cuts == self._cuts:  # Or else a later cut may have dealt with it.
+                    add_cut(self._program, waste)
+                    self._cuts += 1
+                boxes: Sequence[Box] = [node.box]
+            elif node.split and node.error > tolerance:
+                boxes = self._halves(node.box, node.split)
+            else:
+                return
+            heapq.heappop(self._nodes)
+            for box in boxes:
+                self._add(box, node.bound, stop)
+
+    def _waste(self, node: _Node, stop: StoppingRule) -> Waste | None:
+        program, factors = self._program, np.array(self._tuning.cut_factors)
+        if node.point is None or self._cuts >= self._tuning.most_cuts:
+            return None
+        takes = node.point.values[program.takes]
+        cells = len(program.stacked) * len(factors) * int(np.count_nonzero(takes))
+        stop.count_array_calls(25 * len(program.stacked), cells // 2)
+        return worst_waste(program, takes, self._heights(node.box, node.point.values), factors)
+
+    def _heights(self, box: Box, values: Floats) -> Floats:
+        """A load that is no goal's term may be as high as its capacity allows."""
+        instance, program = self._instance, self._program
+        free = instance.room.max(axis=1) / program.unit - self._bases(values)
+        is_term = [load.goal is not None for load in instance.loads]
+        return np.where(
+            is_term, values[program.heights], np.minimum(free, box.high[program.heights])
+        )
+
+    def best_outline(self) -> Outline | None:
+        instance, program = self._instance, self._program
+        solved = [node for *_, node in self._nodes if node.point]
+        if not solved:
+            return None
+        node = min(solved, key=lambda one: one.estimate)
+        assert node.point
+        counts, prices = np.zeros(len(instance.options)), np.full(len(instance.options), np.inf)
+        counts[program.options] = np.maximum(node.point.values[program.takes], 0)
+        counts[counts < _NOTHING] = 0
+        is_open = node.box.high[program.takes] > 0
+        prices[program.options[is_open]] = node.point.prices[program.takes][is_open]
+        regret = (prices - instance.least_by_group(prices)[instance.option_groups]) * self._ceiling
+        values = node.point.values
+        heights = np.maximum(
+            node.box.low[program.heights], (program.mean * values[program.takes, None]).sum(axis=0)
+        )
+        peaks = (self._bases(values) + heights) * program.unit
+        return Outline(counts, regret, peaks, node.estimate * self._ceiling)
+
+    def _add(self, box: Box, bound: float, stop: StoppingRule) -> None:
+        if self._program.is_empty(box):
+            return
+        point = self._program.solve(box, stop)
+        bound = max(bound, point.bound if point else 0.0)
+        if bound <= 1:
+            splits = list(self._splits(box, point.values)) if point else []
+            best = max(splits, key=lambda split: split.score, default=None)
+            error = max((split.error for split in splits), default=0.0)
+            node = _Node(
+                bound,
+                bound + sum(split.gain for split in splits),
+                error,
+                box,
+                point,
+                best,
+                self._cuts,
+            )
+            heapq.heappush(self._nodes, (bound, -next(self._order), node))
+
+    def _bases(self, values: Floats) -> Floats:
+        used = np.flatnonzero(values[: self._program.pays.stop])
+        return (self._program.base[used] * values[used, None]).sum(axis=0)
+
+    def _splits(self, box: Box, values: Floats) -> Iterator[_Split]:
+        yield from self._by_height(box, values)
+        yield from self._by_charge(box, values)
+        yield from self._by_option(values)
+
+    def _by_height(self, box: Box, values: Floats) -> Iterator[_Split]:
+        """Yields, for each load, the pieces that are the furthest from fitting under its height."""
+        instance, program, tuning = self._instance, self._program, self._tuning
+        runs = np.flatnonzero(values[program.run_owners] > _NOTHING)
+        shares = values[program.run_owners[runs]] * program.run_counts[runs] / instance.world
+        heights, is_term = self._heights(box, values), instance.terms[instance.goal] > 0
+        for d in program.stacked:
+            variable, pieces = program.heights.start + d, program.run_sizes[runs, d]
+            height = heights[d]
+            is_large = pieces * tuning.pieces_per_rank > max(height, 0)
+            if not is_large.any():
+                continue
+            pieces, sizes = pieces[is_large], np.unique(pieces[is_large])[::-1]
+            if len(sizes) > tuning.sizes:
+                sizes = sizes[np.geomspace(1, len(sizes), tuning.sizes).astype(int) - 1]
+            mean = (multiples(pieces, sizes[:, None]) * shares[is_large]).sum(axis=1)
+            held = np.ceil(mean - _NOTHING)
+            over, moved = held * sizes - height, (mean - held + 1) * sizes
+            scores = np.where(over > _NOTHING, over * np.sqrt(moved), 0)
+            if scores[best := scores.argmax()] > 0:
+                gain = over.max() * is_term[d]
+                yield _Split(
+                    scores[best], over.max(), variable, held[best] * sizes[best], sizes[best], gain
+                )
+
+    def _by_charge(self, box: Box, values: Floats) -> Iterator[_Split]:
+        instance, program = self._instance, self._program
+        if not len(instance.charges):
+            return
+        taken = np.zeros(len(instance.options), dtype=bool)
+        taken[program.options] = values[program.takes] > _NOTHING
+        unpaid = instance.charges.among(taken) & (box.low[program.pays] == 0)
+        for c in np.flatnonzero(unpaid).tolist():
+            amount = program.base[program.pays.start + c].max()
+            yield _Split(amount * np.sqrt(amount), amount, program.pays.start + c, 1, gain=amount)
+
+    def _by_option(self, values: Floats) -> Iterator[_Split]:
+        """Yields the option whose fraction of a table stands for the most load."""
+        program, takes = self._program, values[self._program.takes]
+        fraction = np.abs(takes - np.rint(takes))
+        split = np.flatnonzero(fraction > _NOTHING)
+        loads = (program.base[split] + program.mean[split]).max(axis=1) * fraction[split]
+        if len(split) and (load := loads.max()) > _NOTHING:
+            variable = int(split[loads.argmax()])
+            score = load * np.sqrt(load) * self._tuning.option_weight
+            yield _Split(score, load, variable, np.ceil(takes[variable]))
+
+    def _halves(self, box: Box, split: _Split) -> tuple[Box, Box]:
+        program, variable = self._program, split.variable
+        low, high, most = box.low.copy(), box.high.copy(), box.most
+        low[variable], high[variable] = split.at, split.at - 1
+        if variable >= program.heights.start:
+            d, held = variable - program.heights.start, round(split.at / split.size)
+            low[variable] = split.at * (1 - ROUNDING)
+            high[variable] = min(box.high[variable], split.at)
+            high[program.takes][program.largest[:, d] >= low[variable]] = 0
+            most = {**most, (d, split.size): held - 1} if held > 1 else most
+        elif variable >= program.pays.start:
+            having = self._instance.charges.options_with(variable - program.pays.start)
+            high[program.takes][np.isin(program.options, having)] = 0
+        return replace(box, low=low), Box(box.low, high, most)

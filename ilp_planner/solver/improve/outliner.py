@@ -1,0 +1,104 @@
+"""Has small trees choose all options under several restrictions, and packs the best choices.
+
+The cheapest options often cannot be packed. Those with smaller pieces, with room to spare, or in
+fewer collectives cost a little more and can. Only packing tells how much restriction is needed.
+"""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+
+from ilp_planner.problem.arrays import Mask
+from ilp_planner.solver.bound.program import root_work
+from ilp_planner.solver.bound.tree import Outline, Tree
+from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
+from ilp_planner.solver.improve.packing import Packing
+from ilp_planner.solver.improve.restrictions import covers_all, in_one_collective, up_to
+from ilp_planner.solver.instance import Instance
+from ilp_planner.solver.parameters import SolverParameters
+from ilp_planner.solver.stopping import StoppingRule
+
+
+def has_outlines(instance: Instance) -> bool:
+    """With one term and no charges, it does not matter which collectives a plan uses."""
+    return bool(instance.terms[instance.goal].sum() > 1 or len(instance.charges))
+
+
+@dataclass(frozen=True)
+class _Start:
+    """A first packing of an outline, which may overflow. The least `score` is the most hopeful."""
+
+    score: float
+    outline: Outline
+    search: LocalSearch
+    packing: Packing
+
+
+class Outliner:
+    """Keeps the outlines that wait to be improved."""
+
+    def __init__(
+        self, instance: Instance, rng: random.Random, parameters: SolverParameters
+    ) -> None:
+        self._instance, self._rng, self._parameters = instance, rng, parameters
+        self._tuning = parameters.outliner
+        self._sizes = instance.piece_sizes(np.inf)
+        self._types = np.array([option.priced.sharding_type for option in instance.options])
+        self._waiting: list[_Start] = []
+        self._seen: set[bytes] = set()
+
+    def add_ladder(self, usable: Mask, ceiling: float, stop: StoppingRule) -> None:
+        """Adds outlines with ever smaller pieces, until those cost more than the ceiling."""
+        usable, largest = in_one_collective(self._instance, usable, self._types), np.inf
+        for most, fill in self._tuning.ladder:
+            if stop.is_met():
+                return
+            if most < largest:
+                outline = self._add(
+                    up_to(self._instance, most, usable, self._sizes), fill, ceiling, stop
+                )
+                if outline is None:
+                    return
+                largest = self._sizes[outline.counts > 0].max()
+
+    def add_at_random(self, usable: Mask, ceiling: float, stop: StoppingRule) -> None:
+        instance, rng, tuning = self._instance, self._rng, self._tuning
+        if rng.random() < tuning.one_collective_chance:
+            usable = in_one_collective(instance, usable, self._types)
+        usable = up_to(instance, rng.choice(tuning.most_sizes), usable, self._sizes)
+        self._add(usable, rng.choice(tuning.fills), ceiling, stop)
+
+    def _add(self, usable: Mask, fill: float, ceiling: float, stop: StoppingRule) -> Outline | None:
+        instance, parameters = self._instance, self._parameters
+        stop.count_array_calls(40, len(usable))
+        is_too_large = root_work(instance, usable, stop.rates) > stop.work
+        if is_too_large or not covers_all(instance, usable):
+            return None
+        step = stop.step(self._tuning.tree_work + self._tuning.tree_work_per_option * usable.sum())
+        tree = Tree(instance, usable, ceiling, parameters.tree, step, fill)
+        tree.grow(ceiling, self._tuning.tolerance, step)
+        if (outline := tree.best_outline()) is None:
+            return None
+        rounded = round_counts(instance, outline.counts, outline.regret)
+        if (key := np.array([o for o, _ in rounded]).tobytes()) not in self._seen:
+            self._seen.add(key)
+            search = LocalSearch(instance, outline.regret, self._rng, parameters.local_search)
+            if packing := search.complete(rounded, outline.cost, stop, outline.peaks):
+                overflow = (packing.held() / np.maximum(instance.room, 1)).max(initial=1)
+                self._waiting.append(_Start(packing.cost() * overflow, outline, search, packing))
+        return outline
+
+    def improve_next(self, ceiling: float, enough: float, stop: StoppingRule) -> Packing | None:
+        """Improves the most hopeful outline, and goes on if that comes near the ceiling."""
+        tuning = self._tuning
+        self._waiting = [start for start in self._waiting if start.outline.cost < ceiling]
+        start = min(self._waiting, key=lambda one: one.score, default=None)
+        if start is None or start.score > ceiling * tuning.hopeless_above:
+            return None
+        self._waiting = [one for one in self._waiting if one is not start]
+        aim, step = start.outline.cost, stop.share(tuning.trial_share)
+        found = start.search.improve(start.packing, max(aim, enough), tuning.patience, step, aim)
+        if found and step.is_met() and found.cost() < ceiling * tuning.near_within:
+            found = start.search.improve(found.copy(), max(aim, enough), tuning.patience, stop)
+        return found

@@ -1,0 +1,106 @@
+import random
+
+import numpy as np
+import pytest
+
+from benchmarks.scip import solve_textbook
+from ilp_planner import Objective
+from ilp_planner.solver.bound.relaxation import relax
+from ilp_planner.solver.bound.tree import Tree
+from ilp_planner.solver.parameters import TreeParameters
+from ilp_planner.solver.stopping import StoppingRule
+from tests.support.problems import (
+    brute_force,
+    instance_of,
+    option,
+    problem,
+    random_problem,
+    with_steps,
+)
+from tests.support.seeds import some
+
+FIRST_GOAL_ONLY = Objective(then=[])
+
+
+def grown(given, ceiling, work=0.5, **tuning):
+    instance, stop = instance_of(given), StoppingRule(work)
+    usable = np.ones(len(instance.options), dtype=bool)
+    tree = Tree(instance, usable, ceiling, TreeParameters(**tuning), stop)
+    tree.grow(ceiling, 0, stop)
+    return tree
+
+
+def divisible(given):
+    return relax(instance_of(given), StoppingRule(1)).bound
+
+
+def test_some_rank_holds_its_share_of_the_pieces_rounded_up():
+    given = problem({f"t{n}": [option(ms=2 + n / 10)] for n in range(3)}, objective=FIRST_GOAL_ONLY)
+    assert brute_force(given) == pytest.approx(4.1)
+    assert divisible(given) == pytest.approx(3.15)
+    assert grown(given, 9).bound == pytest.approx(4)
+
+
+def test_a_rank_that_one_table_fills_has_no_room_for_a_share_of_the_work():
+    options = {"full": [option(ms=1, hbm=100)]}
+    options |= {f"t{n}": [option(ms=1, hbm=5)] for n in range(8)}
+    given = problem(options, hbm=(100, 100), objective=FIRST_GOAL_ONLY)
+    assert brute_force(given) == pytest.approx(8)
+    assert grown(given, 20, most_cuts=0).bound == pytest.approx(5)
+    assert grown(given, 20).bound == pytest.approx(8)
+
+
+def test_an_outline_has_the_options_whose_pieces_come_out_even():
+    either = [option(ms=2), option("column_wise", ms=1.1, shards=2)]
+    given = problem(dict.fromkeys("abc", either), objective=FIRST_GOAL_ONLY)
+    outline = grown(given, 9).best_outline()
+    assert outline.counts.tolist() == pytest.approx([2, 1])
+    assert outline.cost == pytest.approx(brute_force(given))
+
+
+def test_a_ceiling_below_every_plan_is_proved_and_leaves_no_outline():
+    given = problem({name: [option(ms=2)] for name in "abc"}, objective=FIRST_GOAL_ONLY)
+    tree = grown(given, 3.5)
+    assert (tree.bound, tree.best_outline()) == (3.5, None)
+
+
+@pytest.mark.parametrize("batch", some(range(8)))
+def test_no_bound_of_a_tree_is_above_the_optimum_by_brute_force(batch):
+    tighter = 0
+    for seed in range(9000 + 40 * batch, 9040 + 40 * batch):
+        given = random_problem(seed, 200)
+        given = with_steps(given, seed) if seed % 3 == 0 else given
+        if not (best := brute_force(given)):
+            continue
+        for ceiling in (best * 1.001, best * 3):
+            bound = grown(given, ceiling, cut_over=seed % 2).bound
+            assert bound <= best * (1 + 1e-12), seed
+            tighter += bound > divisible(given) * 1.01
+    assert tighter
+
+
+def nearly_full(seed):
+    """Some tables are large and idle, and others small and busy, so that room is wasted."""
+    rng = random.Random(seed)
+
+    def options():
+        ms, hbm = rng.choice([(rng.uniform(0.1, 2), rng.randint(50, 100)), (rng.uniform(2, 9), 12)])
+        split = option("column_wise", ms * rng.uniform(0.6, 2), hbm // 2, shards=2)
+        return [option(ms=ms, hbm=hbm), split][: rng.randint(1, 2)]
+
+    kinds = [options() for _ in range(5)]
+    objective = Objective(rng.choice(["max_rank", "critical_path"]), then=[])
+    tables = {f"t{n}": rng.choice(kinds) for n in range(6)}
+    return problem(tables, hbm=[100] * 3, objective=objective)
+
+
+@pytest.mark.parametrize("batch", some(range(4)))
+def test_cuts_tighten_the_bound_and_none_is_above_the_optimum_of_another_solver(batch):
+    tighter = 0
+    for seed in range(30 * batch, 30 * batch + 30):
+        status, best = solve_textbook(given := nearly_full(seed))
+        if status == "OPTIMAL":
+            plain, cut = (grown(given, best * 2, most_cuts=most).bound for most in (0, 40))
+            assert max(plain, cut) <= best * (1 + 1e-6), seed
+            tighter += cut > plain * 1.01
+    assert tighter
