@@ -22,7 +22,7 @@ class WorkRates:
     node_new_entry: float = 2e-6
     node_entry: float = 2.5e-7
     node_iteration: float = 5e-6
-    node_iteration_entry: float = 5e-10
+    node_iteration_entry: float = 2e-10
     model: float = 3e-3
     model_variable: float = 1e-5
     model_variable_load: float = 9e-6
@@ -58,9 +58,16 @@ class Patience:
         (before, wider), (now, gap) = gaps[-1 - self.rounds :][0], gaps[-1]
         if gap <= self.least_gap:
             return True
-        if len(gaps) <= self.rounds or now < work * self.wide_share * min(1, gap / self.wide_gap):
+        if len(gaps) <= self.rounds or self._is_early(gap, now, work):
             return False
         return (wider - gap) * work < self.least_rate * (now - before)
+
+    def is_futile(self, gap: float, now: float, next_round: float, work: float) -> bool:
+        """Whether the next round would be too slow even if it closed the gap."""
+        return not self._is_early(gap, now, work) and gap * work < self.least_rate * next_round
+
+    def _is_early(self, gap: float, now: float, work: float) -> bool:
+        return now < work * self.wide_share * min(1, gap / self.wide_gap)
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,7 @@ class StageParameters:
     first_fills: tuple[float, ...] = (0.99, 0.95, 0.85)  # Shares of each capacity, tried in turn.
     first_share: float = 0.25
     first_patience: int = 2
+    outlined_first_share: float = 0.25  # There is a start, and outlines come next.
     limited_first_share: float = 0.6  # Under limits, a first plan is harder to find.
     limited_first_patience: int = 8
     retry_aim_growth: float = 1.3
@@ -220,10 +228,11 @@ class OutlinerParameters:
     )
     most_sizes: tuple[float, ...] = (1.0, 1.0, 0.8, 0.6, 0.45, 0.3)
     fills: tuple[float, ...] = (1.0, 0.995, 0.985, 0.97, 0.95)
+    most_times: tuple[float, ...] = (9, 9, 0.99, 0.7, 0.45)  # Times the best plan's slowest piece.
     one_collective_chance: float = 0.65
     added_per_turn: int = 2
     tree_work: float = 0.04
-    tree_work_per_option: float = 7e-5
+    tree_work_per_option: float = 1.2e-4
     tolerance: float = 0.01
     first_share: float = 0.3
     first_turns: int = 3

@@ -97,7 +97,8 @@ class Stage:
         aim, share, patience = self.bound, tuning.first_share, tuning.first_patience
         if instance.limits:
             share, patience = tuning.limited_first_share, tuning.limited_first_patience
-        relaxation = None
+        elif self.best and has_outlines(instance):
+            share = tuning.outlined_first_share
         for fill in tuning.first_fills:
             if self.is_within(0) or (self.best and stop.deadline.has_passed()):
                 break
@@ -195,9 +196,11 @@ class Stage:
             building = building_work(self.instance, options, stop.rates)
             work = max(self._round_work, tuning.models_per_round * building)
             growth, share = tuning.round_growth, tuning.most_round_share
-            is_last = stop.work_left < growth * work
+            given = stop.work_left if stop.work_left < growth * work else work
+            if patience and patience.is_futile(self.gap, stop.work_done, given / 2, stop.work):
+                return
             if stop.work_left > 0 and not self.is_within(gap):
-                self._run_round(gap, target, stop.work_left if is_last else work, stop)
+                self._run_round(gap, target, given, stop)
             if self._prover.by_hosts:
                 growth, share = tuning.host_round_growth, tuning.most_host_round_share
             self._round_work = min(work * growth, max(work, stop.work * share))

@@ -28,12 +28,16 @@ Count = tuple[int, float]
 
 _SETTINGS = (
     "use_preprocessing: false use_scaling: false allow_simplex_algorithm_change: true "
-    "initial_basis: NONE"
+    "initial_basis: NONE change_status_to_imprecise: false"
 )
 """With these, the first solve is primal, and each later one is dual, from the basis of the last."""
 _EXCESS_COST = 100.0
 """Every row may be exceeded at this cost, so that a node with no plan has duals that prove it."""
 _NO_LIMIT = 1e3
+_NUDGE = 1e-6
+"""Each load costs this much more, or else most choices would be ties that slow the solves."""
+_SCALE = 1e3
+"""Costs are multiplied by this, so that the LP solver does not take a nudge for rounding."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,10 @@ class Program:
         solver.SetSolverSpecificParametersAsString(_SETTINGS)
         self._variables = [solver.NumVar(0, most, "") for most in high.tolist()]
         self._excess = solver.NumVar(0, solver.infinity(), "")
-        solver.Objective().SetCoefficient(self._excess, _EXCESS_COST)
+        solver.Objective().SetCoefficient(self._excess, _EXCESS_COST * _SCALE)
+        loads_taken = (self.mean + self.base[self.takes]).sum(axis=1) * _NUDGE * _SCALE
+        for variable, cost in zip(self._variables, loads_taken.tolist(), strict=False):
+            solver.Objective().SetCoefficient(variable, cost)
         one_each = [solver.Constraint(size, size) for size in instance.group_sizes.tolist()]
         for variable, group in zip(self._variables, self._groups.tolist(), strict=False):
             one_each[group].SetCoefficient(variable, 1)
@@ -127,7 +134,7 @@ class Program:
         if goal is self.instance.goal:
             self._cost[peaks] = 1
             for variable in self._variables[peaks]:
-                self._solver.Objective().SetCoefficient(variable, 1)
+                self._solver.Objective().SetCoefficient(variable, _SCALE)
         else:
             self.add_row(1 + ROUNDING if most > 0 else 0, (peaks, 1))
 
@@ -192,7 +199,7 @@ class Program:
             stop.deadline.has_passed()  # If that is the cause, the search is not reproducible.
             return None
         solver.FillSolutionResponseProto(response := linear_solver_pb2.MPSolutionResponse())
-        bound, prices = self._bound(box, np.array(response.dual_value))
+        bound, prices = self._bound(box, np.array(response.dual_value) / _SCALE)
         return Point(bound, np.array(response.variable_value)[:-1], prices)
 
     def _bound(self, box: Box, duals: Floats) -> tuple[float, Floats]:

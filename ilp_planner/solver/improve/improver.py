@@ -141,7 +141,7 @@ class Improver:
             usable = known.relaxation.worth_having(self._instance, most_cost)
             usable &= self._with_topics_settled(local.best) & self._without_a_charge(local.best)
             if not stop.is_met():
-                self._outliner.add_at_random(usable, most_cost, stop)
+                self._outliner.add_at_random(usable, local.best, most_cost, stop)
         if found := self._outliner.improve_next(
             most_cost, known.enough, stop.step(self._turn_work)
         ):

@@ -44,6 +44,7 @@ class Outliner:
         self._instance, self._rng, self._parameters = instance, rng, parameters
         self._tuning = parameters.outliner
         self._sizes = instance.piece_sizes(np.inf)
+        self._times = (instance.largest * instance.terms[instance.goal]).sum(axis=1)
         self._types = np.array([option.priced.sharding_type for option in instance.options])
         self._waiting: list[_Start] = []
         self._seen: set[bytes] = set()
@@ -62,11 +63,16 @@ class Outliner:
                     return
                 largest = self._sizes[outline.counts > 0].max()
 
-    def add_at_random(self, usable: Mask, ceiling: float, stop: StoppingRule) -> None:
+    def add_at_random(
+        self, usable: Mask, best: Packing | None, ceiling: float, stop: StoppingRule
+    ) -> None:
         instance, rng, tuning = self._instance, self._rng, self._tuning
         if rng.random() < tuning.one_collective_chance:
             usable = in_one_collective(instance, usable, self._types)
         usable = up_to(instance, rng.choice(tuning.most_sizes), usable, self._sizes)
+        if best:
+            most = rng.choice(tuning.most_times) * self._times[best.option].max()
+            usable = up_to(instance, most, usable, self._times)
         self._add(usable, rng.choice(tuning.fills), ceiling, stop)
 
     def _add(self, usable: Mask, fill: float, ceiling: float, stop: StoppingRule) -> Outline | None:
