@@ -83,7 +83,7 @@ class SearchParameters:
     tie_break_work_per_item: float = 4e-3  # This is added for each table and each rank.
     no_moves_share: float = 0.25
     limit_share: float = 0.5
-    easier_goal_share: float = 0.25
+    easier_goal_share: float = 0.08
     easier_goal_gap: float = 0.02
     # With few tables and a narrow gap asked for, the last digits are worth a little more work.
     finish_tables: int = 64
@@ -114,7 +114,7 @@ class StageParameters:
     first_fills: tuple[float, ...] = (0.99, 0.95, 0.85)  # Shares of each capacity, tried in turn.
     first_share: float = 0.25
     first_patience: int = 2
-    outlined_first_share: float = 0.25  # There is a start, and outlines come next.
+    outlined_first_share: float = 0.03  # There is a start, and outlines come next.
     limited_first_share: float = 0.6  # Under limits, a first plan is harder to find.
     limited_first_patience: int = 8
     retry_aim_growth: float = 1.3

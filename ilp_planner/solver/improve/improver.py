@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ilp_planner.problem.arrays import Floats, Mask
+from ilp_planner.problem.arrays import Mask
 from ilp_planner.solver.bound.relaxation import Relaxation, relax
 from ilp_planner.solver.improve.local_search import LocalSearch
 from ilp_planner.solver.improve.outliner import Outliner, has_outlines
@@ -45,18 +45,21 @@ class Improver:
     def __init__(self, instance: Instance, seed: int, parameters: SolverParameters) -> None:
         self._instance, self._rng = instance, random.Random(seed)
         self._parameters, self._tuning = parameters, parameters.improver
-        self._tactics = [self._search_locally, self._outline_again, self._choose_again]
         self._outliner = Outliner(instance, self._rng, parameters)
+        self._topics: dict[str, list[str]] = {}
+        for topic, value in sorted({pair for o in instance.options for pair in o.priced.agrees}):
+            self._topics.setdefault(topic, []).append(value)
+        self._tactics = [self._search_locally, self._outline_again]
+        # For a sum of terms, trees choose better than CP-SAT does, but they know no rules.
+        if instance.rules.ruled or self._topics or not has_outlines(instance):
+            self._tactics.append(self._choose_again)
         every_option = np.ones(len(instance.options), dtype=bool)
         self._tactics += [self._choose_hosts] * suits_hosts(
             instance, every_option, parameters.model
         )
-        self._work_used = [0.0] * len(self._tactics)
+        self._work_used = dict.fromkeys([*self._tactics, self._choose_again], 0.0)
         self._may_split_by_hosts = instance.world > instance.host > 1 and has_outlines(instance)
         self._runners_up: list[tuple[float, int, Packing]] = []
-        self._topics: dict[str, list[str]] = {}
-        for topic, value in sorted({pair for o in instance.options for pair in o.priced.agrees}):
-            self._topics.setdefault(topic, []).append(value)
         self._turn_work = self._tuning.turn_work + self._tuning.turn_work_per_rank * instance.world
         self._turn_work += self._tuning.turn_work_per_table * len(instance.group_of)
 
@@ -75,14 +78,14 @@ class Improver:
             self._may_split_by_hosts = False
             self._split_by_hosts(local, known, stop.step(self._turn_work))
         while local.cost > known.enough and not stop.is_met():
-            turn = self._work_used.index(min(self._work_used))
-            turn = turn if local.best else self._tactics.index(self._choose_again)
+            tactic = min(self._tactics, key=self._work_used.__getitem__)
+            tactic = tactic if local.best else self._choose_again
             before, work_before = local.cost, stop.work_done
-            self._tactics[turn](local, known, stop.step(self._turn_work))
+            tactic(local, known, stop.step(self._turn_work))
             stop.count(stop.rates.least_step)
             paid_off = before - local.cost > tuning.notable_gain * (local.cost - known.bound)
             discount = tuning.paid_off_discount if paid_off else 1.0
-            self._work_used[turn] += (stop.work_done - work_before) * discount
+            self._work_used[tactic] += (stop.work_done - work_before) * discount
         return local.best
 
     def _complete(
@@ -164,11 +167,7 @@ class Improver:
             room[instance.table_load] = instance.room[instance.table_load]
         usable &= self._with_topics_settled(local.best) & self._without_a_charge(local.best)
         size = instance.piece_sizes(most_cost)
-        usable = self._up_to_a_size(usable, size)
-        if local.best and len(instance.charges):
-            # Beside fixed charges no piece is much of the cost, so the best plan's set the scale.
-            times = (instance.largest * instance.terms[instance.goal]).sum(axis=1)
-            usable = self._up_to_a_size(usable, times / (times[local.best.option].max() or 1.0))
+        usable = up_to(instance, rng.choice(tuning.most_sizes), usable, size)
         if not covers_all(instance, usable):
             return
         if usable.sum() > len(instance.groups) + tuning.spare_options:
@@ -214,9 +213,6 @@ class Improver:
         found = solve_model(instance, scope, self._parameters.model, longer, *how)
         if found.solution:
             self._complete(found, local, known, stop)
-
-    def _up_to_a_size(self, usable: Mask, size: Floats) -> Mask:
-        return up_to(self._instance, self._rng.choice(self._tuning.most_sizes), usable, size)
 
     def _with_topics_settled(self, best: Packing | None) -> Mask:
         """Gives each topic the best plan's value or one near it, which shrinks the model a lot."""
