@@ -26,6 +26,7 @@ from ilp_planner.problem.variations import first_goal_only
 from ilp_planner.report.plots import COLOURS
 from ilp_planner.solver.bound.prover import Prover
 from ilp_planner.solver.improve.local_search import LocalSearch
+from ilp_planner.solver.improve.outliner import Outliner
 from ilp_planner.solver.model import run
 from ilp_planner.solver.search import check, find_plan
 from ilp_planner.solver.stage import Stage
@@ -43,9 +44,11 @@ FACTORS = {
 }
 ABLATIONS: dict[str, Callable[[], Any]] = {
     "all of it": contextlib.nullcontext,
-    "the first plan only (no CP-SAT)": lambda: patch.object(Stage, "search", lambda *_, **__: None),
+    "the first plan only": lambda: patch.object(Stage, "search", lambda *_, **__: None),
     "no option placed": lambda: patch.object(Prover, "_place_more", lambda *_: False),
-    "no cuts": lambda: patch.object(run, "CUTS", ()),
+    "no tree for the bound": lambda: patch.object(Stage, "_grow_tree", lambda *_: None),
+    "no outlines": lambda: patch.object(Outliner, "_add", lambda *_: None),
+    "no cuts in CP-SAT": lambda: patch.object(run, "CUTS", ()),
     "no local search": lambda: patch.object(
         LocalSearch,
         "improve",

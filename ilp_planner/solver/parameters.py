@@ -114,7 +114,7 @@ class StageParameters:
     first_fills: tuple[float, ...] = (0.99, 0.95, 0.85)  # Shares of each capacity, tried in turn.
     first_share: float = 0.25
     first_patience: int = 2
-    outlined_first_share: float = 0.03  # There is a start, and outlines come next.
+    outlined_first_share: float = 0.03  # This applies if outlines follow a given start.
     limited_first_share: float = 0.6  # Under limits, a first plan is harder to find.
     limited_first_patience: int = 8
     retry_aim_growth: float = 1.3
@@ -152,13 +152,12 @@ class ModelParameters:
 class TreeParameters:
     """How the tree over the loads' heights is searched."""
 
-    share: float = 0.15
-    gap_per_tolerance: float = 20
+    share: float = 0.15  # This is of a goal's work, for the tree that proves its bound.
+    gap_per_tolerance: float = 20  # That tree mends no error below the gap over this.
     pieces_per_rank: int = 32  # A piece so small that this many fit under a height is not counted.
-    sizes: int = 40
-    option_weight: float = 0.3
+    sizes: int = 40  # Pieces are counted in multiples of at most so many sizes.
+    option_weight: float = 0.3  # A split on one option is worth less than one on a height.
     cut_factors: tuple[float, ...] = (1.2, 1.6, 2.2, 3, 5, 9, 20, 60)
-    cut_over: float = 1.0
     most_cuts: int = 40
     most_cells: int = 5_000_000  # The open nodes hold at most so many variables in all.
 
@@ -231,14 +230,15 @@ class OutlinerParameters:
     most_times: tuple[float, ...] = (9, 9, 0.99, 0.7, 0.45)  # Times the best plan's slowest piece.
     one_collective_chance: float = 0.65
     added_per_turn: int = 2
-    tree_work: float = 0.04
+    tree_work: float = 0.04  # Each outline has a tree of its own.
     tree_work_per_option: float = 1.2e-4
     tolerance: float = 0.01
+    least_gain: float = 1e-5
     first_share: float = 0.3
     first_turns: int = 3
-    trial_share: float = 0.4
     patience: int = 3
-    near_within: float = 1.04
+    trial_share: float = 0.4  # An outline gets this share of a turn,
+    near_within: float = 1.04  # and the rest if it then costs less than this times the best.
     hopeless_above: float = 1.25  # A packing that scores this many times the best is not improved.
 
 

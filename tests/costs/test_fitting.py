@@ -168,15 +168,16 @@ def test_on_fast_links_the_lookups_of_trials_do_not_drown_their_collectives():
 
 
 def test_noisy_trials_do_not_make_copying_outputs_stand_in_for_the_links():
-    real, rng = round_profile(latency_us=2000, link_sharing=1.0), random.Random(0)
-    timed = [
-        [Trial(*one, step_ms(real, one) * rng.uniform(0.9, 1.1)) for one in some]
-        for some in drafts(6)
-    ]
-    fitted = fit_step(round_profile(latency_us=2000), timed)
-    problem, plan = drafts(1)[0][0]
-    times = part_times(with_profile(problem, fitted), plan)
-    assert times["copying outputs"] < 0.05 * sum(times.values())
+    real, drawn = round_profile(latency_us=2000, link_sharing=1.0), drafts(6)
+    problem, plan = drawn[0][0]
+    for rng in map(random.Random, range(8)):
+        timed = [
+            [Trial(*one, step_ms(real, one) * rng.uniform(0.9, 1.1)) for one in some]
+            for some in drawn
+        ]
+        fitted = fit_step(round_profile(latency_us=2000), timed)
+        times = part_times(with_profile(problem, fitted), plan)
+        assert times["copying outputs"] < 0.05 * sum(times.values())
 
 
 @pytest.mark.parametrize(("ranks", "models"), [(64, 6), (512, 2)])

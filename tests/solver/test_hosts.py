@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 from benchmarks.scip import solve_textbook
-from ilp_planner import Objective
+from ilp_planner import Objective, SolverOptions
+from ilp_planner.solver.bound.prover import Prover
+from ilp_planner.solver.bound.relaxation import relax
 from ilp_planner.solver.model.run import solve_model
 from ilp_planner.solver.model.scope import ModelScope
-from ilp_planner.solver.parameters import ModelParameters
+from ilp_planner.solver.parameters import DEFAULT_PARAMETERS, ModelParameters
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import (
     brute_force,
@@ -37,6 +39,9 @@ def test_a_whole_table_stands_on_the_floor_of_its_host():
     assert brute_force(given) == pytest.approx(5)
     assert bound_of(given, 20) == pytest.approx(4, rel=1e-3)
     assert bound_of(given, 20, by_hosts=True) == pytest.approx(5, rel=1e-3)
+    prover = Prover(instance := instance_of(given), SolverOptions(), DEFAULT_PARAMETERS)
+    prover.run(relax(instance, StoppingRule(1)), 4.9, 0.001, StoppingRule(1))
+    assert prover.by_hosts and prover.refuted
 
 
 @pytest.mark.parametrize("batch", some(range(8)))
@@ -47,14 +52,14 @@ def test_no_bound_by_hosts_is_above_the_optimum_by_brute_force(batch):
         given = with_steps(given, seed) if seed % 3 == 0 else given
         if len(given.ranks) == given.ranks_per_host or (best := brute_force(given)) is None:
             continue
-        for share in (0, 0.5):
+        for share, most in ((0, best * 2 + 1), (0.5, best * 2 + 1), (0, best * 1.001 + 1e-9)):
 
             def placed(usable, share=share):
                 return np.array([rng.random() < share for _ in usable])
 
-            bound = bound_of(given, best * 2 + 1, placed, even_rows=seed % 2 == 0, by_hosts=True)
+            bound = bound_of(given, most, placed, even_rows=seed % 2 == 0, by_hosts=True)
             assert bound <= best * (1 + 1e-12), seed
-            tried += 1
+            tried += instance_of(given).in_blocks.any()
     assert tried
 
 

@@ -1,1 +1,1 @@
-"""Proves how low the goal can be: by a linear relaxation, and then with CP-SAT."""
+"""Proves how low the goal can be: by a linear relaxation, a tree of those, and then CP-SAT."""

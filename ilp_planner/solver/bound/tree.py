@@ -105,7 +105,7 @@ class Tree:
         while 0 < len(self._nodes) < most_nodes and self.bound < enough and not stop.is_met():
             node = self._nodes[0][2]
             waste = self._waste(node, stop)
-            if waste and waste.error > max(tolerance, node.error * self._tuning.cut_over):
+            if waste and waste.error > max(tolerance, node.error):
                 if node.cuts == self._cuts:  # Or else a later cut may have dealt with it.
                     add_cut(self._program, waste)
                     self._cuts += 1

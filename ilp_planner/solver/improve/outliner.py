@@ -98,7 +98,8 @@ class Outliner:
     def improve_next(self, ceiling: float, enough: float, stop: StoppingRule) -> Packing | None:
         """Improves the most hopeful outline, and goes on if that comes near the ceiling."""
         tuning = self._tuning
-        self._waiting = [start for start in self._waiting if start.outline.cost < ceiling]
+        most = ceiling * (1 - tuning.least_gain)
+        self._waiting = [start for start in self._waiting if start.outline.cost < most]
         start = min(self._waiting, key=lambda one: one.score, default=None)
         if start is None or start.score > ceiling * tuning.hopeless_above:
             return None
