@@ -22,7 +22,8 @@ class PlanningParameters:
     second_goal_share: float = 0.4  # This and the next two are the least shares of all the work.
     catching_up_share: float = 0.25
     stock_share: float = 0.15
-    # A critical path so far above `max_rank` settles the goal: late, or on more tables in this gap.
+    # A critical path `moot_wait` above `max_rank` settles the goal, once this share of the work is
+    # done, or sooner with more tables than this and a gap as narrow as this.
     moot_share: float = 0.15
     moot_tables: int = 64
     moot_gap: float = 0.03

@@ -34,7 +34,6 @@ class Instance:
     Attributes:
         rows, counts: For each run, the loads [d] of one shard on top of `base`, and its shards.
         firsts: For each option, the position of its first run.
-        collectives: [o] The number of the collective that the option takes part in.
         in_blocks: [o] Its pieces each take a whole host, and there are several to choose from.
         base: [o, d] What the option puts on every rank.
         largest: [o, d] The most that one of its shards adds to that.
@@ -80,7 +79,6 @@ class Instance:
         priced = [(table, table.options[index]) for _, table, index, _ in listed]
         runs = RunColumns(self.problem, priced)
         self.firsts, self.counts = runs.firsts, runs.counts
-        self.collectives = runs.collectives[runs.firsts]
         self.option_groups = np.array([number for number, *_ in listed], dtype=int)
         self.group_firsts = np.searchsorted(self.option_groups, np.arange(len(self.groups) + 1))
         on_every_rank = runs.per_run(option.layout == "every_rank" for _, option in priced)
@@ -172,6 +170,11 @@ class Instance:
 
     def _has_scope(self, scope: Scope) -> list[bool]:
         return [load.scope == scope for load in self.loads]
+
+    @property
+    def is_a_sum(self) -> bool:
+        """With one term and no charges, it does not matter which collectives a plan uses."""
+        return bool(self.terms[self.goal].sum() > 1 or len(self.charges))
 
     def host_sums(self, per_rank: Floats) -> Floats:
         """Returns, for each rank, the sum over its host."""

@@ -63,8 +63,9 @@ class Patience:
         return (wider - gap) * work < self.least_rate * (now - before)
 
     def is_futile(self, gap: float, now: float, next_round: float, work: float) -> bool:
-        """Whether the next round would be too slow even if it closed the gap."""
-        return not self._is_early(gap, now, work) and gap * work < self.least_rate * next_round
+        """Whether the next round would be too slow, even if half of it closed the gap."""
+        is_slow = gap * work < self.least_rate * next_round / 2
+        return is_slow and not self._is_early(gap, now, work)
 
     def _is_early(self, gap: float, now: float, work: float) -> bool:
         return now < work * self.wide_share * min(1, gap / self.wide_gap)
@@ -227,7 +228,8 @@ class OutlinerParameters:
     )
     most_sizes: tuple[float, ...] = (1.0, 1.0, 0.8, 0.6, 0.45, 0.3)
     fills: tuple[float, ...] = (1.0, 0.995, 0.985, 0.97, 0.95)
-    most_times: tuple[float, ...] = (9, 9, 0.99, 0.7, 0.45)  # Times the best plan's slowest piece.
+    # Each is the most time that a piece may take, as a multiple of the best plan's slowest.
+    most_times: tuple[float, ...] = (9, 9, 0.99, 0.7, 0.45)
     one_collective_chance: float = 0.65
     added_per_turn: int = 2
     tree_work: float = 0.04  # Each outline has a tree of its own.

@@ -22,7 +22,6 @@ from ilp_planner.solver.bound.relaxation import (
 from ilp_planner.solver.bound.tree import Tree
 from ilp_planner.solver.improve.improver import Improver, RoundStart
 from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
-from ilp_planner.solver.improve.outliner import has_outlines
 from ilp_planner.solver.improve.packing import Packing
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.model.run import ModelResult, building_work
@@ -89,6 +88,10 @@ class Stage:
         limit = instance.limits.get(instance.goal, math.inf)
         return min(instance.value(loads) * 1.001 + ROUNDING, limit)
 
+    def _wanted(self, gap: float) -> float:
+        """A proof at exactly the gap could fall short of it by rounding, so a bit more is asked."""
+        return self.cost * (1 - gap * 0.999) if self.best else self._ceiling()
+
     def find_first_plan(self, stop: StoppingRule) -> None:
         """Rounds the linear relaxation and packs it, with ever more room to spare if that fails."""
         instance, tuning, rng = self.instance, self._tuning, random.Random(self._seed)
@@ -97,7 +100,7 @@ class Stage:
         aim, share, patience = self.bound, tuning.first_share, tuning.first_patience
         if instance.limits:
             share, patience = tuning.limited_first_share, tuning.limited_first_patience
-        elif self.best and has_outlines(instance):
+        elif self.best and instance.is_a_sum:
             share = tuning.outlined_first_share
         for fill in tuning.first_fills:
             if self.is_within(0) or (self.best and stop.deadline.has_passed()):
@@ -116,7 +119,7 @@ class Stage:
             if self.best or stop.is_met():
                 break
             aim *= tuning.retry_aim_growth
-        if has_outlines(instance) and not (self.is_within(0) or stop.deadline.has_passed()):
+        if instance.is_a_sum and not (self.is_within(0) or stop.deadline.has_passed()):
             self._relax_again(stop)
             step = stop.share(self._parameters.outliner.first_share)
             known = self._relaxation, self.best, self.bound, self._ceiling()
@@ -157,9 +160,10 @@ class Stage:
             if root_work(instance, usable, stop.rates) > step.work:
                 return
             self._tree = Tree(instance, usable, ceiling, tuning, step)
-        self._tree.grow(ceiling * (1 - gap * 0.999), self.gap / tuning.gap_per_tolerance, step)
+        self._tree.grow(self._wanted(gap), self.gap / tuning.gap_per_tolerance, step)
         self._tree_work += step.work_done
         self.raise_bound(self._tree.bound)
+        self._on_round(self)
 
     def raise_bound(self, bound: float) -> None:
         """Plans that cost more than the ceiling were not searched, so the bound stops there."""
@@ -197,7 +201,7 @@ class Stage:
             work = max(self._round_work, tuning.models_per_round * building)
             growth, share = tuning.round_growth, tuning.most_round_share
             given = stop.work_left if stop.work_left < growth * work else work
-            if patience and patience.is_futile(self.gap, stop.work_done, given / 2, stop.work):
+            if patience and patience.is_futile(self.gap, stop.work_done, given, stop.work):
                 return
             if stop.work_left > 0 and not self.is_within(gap):
                 self._run_round(gap, target, given, stop)
@@ -213,8 +217,7 @@ class Stage:
     def _run_round(self, gap: float, target: float, work: float, stop: StoppingRule) -> None:
         """Each thread gets `work`, and the round counts as much as the busier one did."""
         prover, ceiling = self._prover, self._ceiling()
-        # A proof at exactly the gap could fall short of it by rounding, so a little more is asked.
-        wanted = ceiling * (1 - gap * 0.999) if self.best else ceiling
+        wanted = self._wanted(gap)
         enough = max(target, self.bound / (1 - gap))
         known = RoundStart(
             self.best, self._solutions, self._relaxation, prover.placed, self.bound, enough, ceiling
@@ -225,7 +228,7 @@ class Stage:
                 jobs: list[Future[Any]] = [
                     threads.submit(prover.run, self._relaxation, wanted, gap, proving)
                 ]
-                if self._has_run or has_outlines(self.instance):
+                if self._has_run or self.instance.is_a_sum:
                     jobs.append(threads.submit(self._improver.run, known, improving))
                 for job in wait(jobs, return_when=FIRST_EXCEPTION).done:
                     job.result()

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from ilp_planner.problem.errors import OutOfTimeError
 from ilp_planner.solver.parameters import DEFAULT_RATES, WorkRates
 
+_MARGIN_SECONDS = 0.1
+
 
 class Deadline:
     """A limit on wall-clock time, which can also be cancelled. By default there is no limit.
@@ -45,6 +47,10 @@ class Deadline:
             self.cut_short = True
             return True
         return False
+
+    def note_a_cut(self) -> None:
+        """A solver that was given the seconds left has stopped, perhaps just before their end."""
+        self.cut_short |= self.seconds_left <= _MARGIN_SECONDS
 
     def cancel(self) -> None:
         self.cancelled = True

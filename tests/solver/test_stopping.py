@@ -48,6 +48,6 @@ def test_cancelling_interrupts_only_the_step_that_is_running():
 
 def test_no_round_is_begun_that_would_be_too_slow_even_if_it_closed_the_gap():
     patience = Patience(least_gap=0.001, least_rate=0.03, wide_gap=0.06, wide_share=1.0)
-    assert patience.is_futile(gap=0.003, now=5, next_round=2, work=10)
+    assert patience.is_futile(gap=0.003, now=5, next_round=3, work=10)
     assert not patience.is_futile(gap=0.003, now=5, next_round=0.5, work=10)
-    assert not patience.is_futile(gap=0.003, now=0.4, next_round=2, work=10)
+    assert not patience.is_futile(gap=0.003, now=0.4, next_round=3, work=10)

@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks.scip import solve_textbook
 from ilp_planner import Objective
+from ilp_planner.solver.bound import program
 from ilp_planner.solver.bound.relaxation import relax
 from ilp_planner.solver.bound.tree import Tree
 from ilp_planner.solver.parameters import TreeParameters
@@ -18,6 +19,7 @@ from tests.support.problems import (
     with_steps,
 )
 from tests.support.seeds import some
+from tests.support.stopping import solve_with_work
 
 FIRST_GOAL_ONLY = Objective(then=[])
 
@@ -72,11 +74,20 @@ def test_no_bound_of_a_tree_is_above_the_optimum_by_brute_force(batch):
         given = with_steps(given, seed) if seed % 3 == 0 else given
         if not (best := brute_force(given)):
             continue
-        for ceiling in (best * 1.001, best * 3):
+        for ceiling in (best, best * 3):
             bound = grown(given, ceiling).bound
             assert bound <= best * (1 + 1e-12), seed
             tighter += bound > divisible(given) * 1.01
     assert tighter
+
+
+def test_a_solve_that_runs_out_of_pivots_proves_nothing(monkeypatch):
+    monkeypatch.setattr(program, "_MOST_PIVOTS", 1)
+    monkeypatch.setattr(program, "_MOST_PIVOTS_PER_GROUP", 0)
+    given = problem({f"t{n}": [option(ms=2 + n)] for n in range(3)}, objective=FIRST_GOAL_ONLY)
+    tree = grown(given, 9)
+    assert (tree.bound, tree.best_outline()) == (0, None)
+    assert solve_with_work(given, 2).lower_bound_ms == pytest.approx(5)
 
 
 def nearly_full(seed):

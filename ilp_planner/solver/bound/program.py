@@ -31,9 +31,12 @@ _SETTINGS = (
     "initial_basis: NONE change_status_to_imprecise: false"
 )
 """With these, the first solve is primal, and each later one is dual, from the basis of the last."""
+_MOST_PIVOTS, _MOST_PIVOTS_PER_GROUP = 1000, 6
+"""With sizes from bytes to GiB, a solve can cycle. Others take about two pivots for each group."""
 _EXCESS_COST = 100.0
 """Every row may be exceeded at this cost, so that a node with no plan has duals that prove it."""
 _NO_LIMIT = 1e3
+"""No plan comes near this, since a load is at most 1."""
 _NUDGE = 1e-6
 """Each load costs this much more, or else most choices would be ties that slow the solves."""
 _SCALE = 1e3
@@ -108,7 +111,10 @@ class Program:
         self.whole = self._box = Box(np.zeros(len(high)), high, {})
         self._cost = np.zeros(len(high))
         self._solver = solver = pywraplp.Solver.CreateSolver("GLOP")
-        solver.SetSolverSpecificParametersAsString(_SETTINGS)
+        pivots = _MOST_PIVOTS + _MOST_PIVOTS_PER_GROUP * len(instance.groups)
+        solver.SetSolverSpecificParametersAsString(
+            f"{_SETTINGS} max_number_of_iterations: {pivots}"
+        )
         self._variables = [solver.NumVar(0, most, "") for most in high.tolist()]
         self._excess = solver.NumVar(0, solver.infinity(), "")
         solver.Objective().SetCoefficient(self._excess, _EXCESS_COST * _SCALE)
@@ -196,7 +202,7 @@ class Program:
         stop.count(rates.node_new_entry * (self._entries - self._entries_counted))
         self._entries_counted = self._entries
         if status != solver.OPTIMAL:
-            stop.deadline.has_passed()  # If that is the cause, the search is not reproducible.
+            stop.deadline.note_a_cut()
             return None
         solver.FillSolutionResponseProto(response := linear_solver_pb2.MPSolutionResponse())
         bound, prices = self._bound(box, np.array(response.dual_value) / _SCALE)

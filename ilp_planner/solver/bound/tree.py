@@ -190,7 +190,7 @@ class Tree:
         instance, program, tuning = self._instance, self._program, self._tuning
         runs = np.flatnonzero(values[program.run_owners] > _NOTHING)
         shares = values[program.run_owners[runs]] * program.run_counts[runs] / instance.world
-        heights, is_term = self._heights(box, values), instance.terms[instance.goal] > 0
+        heights, is_minimised = self._heights(box, values), instance.terms[instance.goal] > 0
         for d in program.stacked:
             variable, pieces = program.heights.start + d, program.run_sizes[runs, d]
             height = heights[d]
@@ -205,7 +205,7 @@ class Tree:
             over, moved = held * sizes - height, (mean - held + 1) * sizes
             scores = np.where(over > _NOTHING, over * np.sqrt(moved), 0)
             if scores[best := scores.argmax()] > 0:
-                gain = over.max() * is_term[d]
+                gain = over.max() * is_minimised[d]
                 yield _Split(
                     scores[best], over.max(), variable, held[best] * sizes[best], sizes[best], gain
                 )

@@ -8,7 +8,7 @@ import numpy as np
 from ilp_planner.problem.arrays import Mask
 from ilp_planner.solver.bound.relaxation import Relaxation, relax
 from ilp_planner.solver.improve.local_search import LocalSearch
-from ilp_planner.solver.improve.outliner import Outliner, has_outlines
+from ilp_planner.solver.improve.outliner import Outliner
 from ilp_planner.solver.improve.packing import Packing
 from ilp_planner.solver.improve.restrictions import covers_all, up_to
 from ilp_planner.solver.instance import Instance
@@ -51,14 +51,14 @@ class Improver:
             self._topics.setdefault(topic, []).append(value)
         self._tactics = [self._search_locally, self._outline_again]
         # For a sum of terms, trees choose better than CP-SAT does, but they know no rules.
-        if instance.rules.ruled or self._topics or not has_outlines(instance):
+        if instance.rules.ruled or self._topics or not instance.is_a_sum:
             self._tactics.append(self._choose_again)
         every_option = np.ones(len(instance.options), dtype=bool)
         self._tactics += [self._choose_hosts] * suits_hosts(
             instance, every_option, parameters.model
         )
         self._work_used = dict.fromkeys([*self._tactics, self._choose_again], 0.0)
-        self._may_split_by_hosts = instance.world > instance.host > 1 and has_outlines(instance)
+        self._may_split_by_hosts = instance.world > instance.host > 1 and instance.is_a_sum
         self._runners_up: list[tuple[float, int, Packing]] = []
         self._turn_work = self._tuning.turn_work + self._tuning.turn_work_per_rank * instance.world
         self._turn_work += self._tuning.turn_work_per_table * len(instance.group_of)

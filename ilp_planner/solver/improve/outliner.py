@@ -20,11 +20,6 @@ from ilp_planner.solver.parameters import SolverParameters
 from ilp_planner.solver.stopping import StoppingRule
 
 
-def has_outlines(instance: Instance) -> bool:
-    """With one term and no charges, it does not matter which collectives a plan uses."""
-    return bool(instance.terms[instance.goal].sum() > 1 or len(instance.charges))
-
-
 @dataclass(frozen=True)
 class _Start:
     """A first packing of an outline, which may overflow. The least `score` is the most hopeful."""

@@ -1,0 +1,36 @@
+import random
+
+import numpy as np
+import pytest
+
+from ilp_planner import Objective
+from ilp_planner.solver.improve.outliner import Outliner
+from ilp_planner.solver.parameters import DEFAULT_PARAMETERS
+from ilp_planner.solver.stopping import StoppingRule
+from tests.support.problems import brute_force, instance_of, option, problem
+
+
+def outlined(given, work):
+    instance = instance_of(given)
+    outliner, stop = Outliner(instance, random.Random(0), DEFAULT_PARAMETERS), StoppingRule(work)
+    outliner.add_ladder(np.ones(len(instance.options), dtype=bool), 99, stop)
+    found = [outliner.improve_next(99, 0, StoppingRule(0.05)) for _ in range(3)]
+    return min((packing.cost() for packing in found if packing), default=None)
+
+
+def unpackable_whole():
+    """The whole tables fit in the totals, and two of them fit on a rank, but not the right two."""
+    options = {
+        name: [option(ms=1, hbm=hbm), option("row_wise", ms=2, hbm=hbm // 2, shards=2)]
+        for name, hbm in zip("abc", (84, 62, 44), strict=True)
+    }
+    return problem(options, hbm=(100, 100), objective=Objective("critical_path", then=[]))
+
+
+def test_smaller_pieces_are_chosen_where_the_cheapest_cannot_be_packed():
+    given = unpackable_whole()
+    assert outlined(given, 1) == pytest.approx(brute_force(given))
+
+
+def test_no_tree_is_begun_whose_first_solve_would_take_all_of_the_work():
+    assert outlined(unpackable_whole(), 1e-6) is None
