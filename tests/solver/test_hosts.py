@@ -44,10 +44,10 @@ def test_a_whole_table_stands_on_the_floor_of_its_host():
     assert prover.by_hosts and prover.refuted
 
 
-@pytest.mark.parametrize("batch", some(range(8)))
+@pytest.mark.parametrize("batch", some(range(4)))
 def test_no_bound_by_hosts_is_above_the_optimum_by_brute_force(batch):
     rng, tried = random.Random(batch), 0
-    for seed in range(7000 + 40 * batch, 7040 + 40 * batch):
+    for seed in range(7000 + 80 * batch, 7080 + 80 * batch):
         given = random_problem(seed, 200)
         given = with_steps(given, seed) if seed % 3 == 0 else given
         if len(given.ranks) == given.ranks_per_host or (best := brute_force(given)) is None:
