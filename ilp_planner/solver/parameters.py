@@ -101,7 +101,7 @@ class SearchParameters:
     untimed_work_per_table: float = 1e-3
     untimed_work_per_rank: float = 0.02
     untimed_patience: Patience = Patience(0.001, 0.03, 0.015, 1.0)
-    untimed_sum_patience: Patience = Patience(0.001, 0.03, 0.06, 1.0)  # Its bounds are weaker.
+    untimed_sum_patience: Patience = Patience(0.001, 0.03, 0.04, 1.0)  # Its bounds are weaker.
     retry_growths: tuple[int, ...] = (4, 16, 64)  # So many times all the work, for any plan at all.
     # The search ends early enough for its plan to be checked within the timeout.
     kept_share: float = 0.03
