@@ -146,7 +146,6 @@ class ModelParameters:
     symmetry_weight: int = 64  # Ranks are ordered by weights of up to this.
     many_options: int = 300  # With more, a full presolve would take all of the work.
     least_work: float = 0.01
-    deadline_margin_seconds: float = 0.1  # A solve that ends this near the deadline was cut by it.
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from ilp_planner.problem.errors import OutOfTimeError
 from ilp_planner.solver.parameters import DEFAULT_RATES, WorkRates
 
 _MARGIN_SECONDS = 0.1
+"""A solve that ends this near the deadline was cut by it."""
 
 
 class Deadline:

@@ -224,6 +224,7 @@ class Program:
 
 
 def _units(instance: Instance, goals: Mapping[Goal, float]) -> Floats:
+    """A goal's terms must share one unit, even where a capacity is less than the goal's most."""
     unit = instance.room.max(axis=1)
     for goal, most in goals.items():
         unit = np.where(instance.terms[goal] > 0, most, unit)

@@ -144,7 +144,7 @@ class Tree:
         node = min(solved, key=lambda one: one.estimate)
         assert node.point
         counts, prices = np.zeros(len(instance.options)), np.full(len(instance.options), np.inf)
-        counts[program.options] = np.maximum(node.point.values[program.takes], 0)
+        counts[program.options] = node.point.values[program.takes]
         counts[counts < _NOTHING] = 0
         is_open = node.box.high[program.takes] > 0
         prices[program.options[is_open]] = node.point.prices[program.takes][is_open]

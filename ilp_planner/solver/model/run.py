@@ -131,8 +131,8 @@ def solve_model(
     if status == cp_model.INFEASIBLE:
         return ModelResult(scope.most_cost, finished=True)
     finished = status == cp_model.OPTIMAL
-    if not finished and response.wall_time >= seconds - parameters.deadline_margin_seconds:
-        deadline.cut_short = True
+    if not finished:
+        deadline.note_a_cut()
     unit = objective.goal_sum(v, instance.goal)[1]
     bound = min(scope.most_cost, max(0.0, solver.best_objective_bound * unit))
     if status == cp_model.UNKNOWN:

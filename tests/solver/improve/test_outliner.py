@@ -19,7 +19,7 @@ def outlined(given, work):
 
 
 def unpackable_whole():
-    """The whole tables fit in the totals, and two of them fit on a rank, but not the right two."""
+    """The whole tables fit in the totals, but no two of them fit on one rank."""
     options = {
         name: [option(ms=1, hbm=hbm), option("row_wise", ms=2, hbm=hbm // 2, shards=2)]
         for name, hbm in zip("abc", (84, 62, 44), strict=True)
