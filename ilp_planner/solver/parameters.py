@@ -63,9 +63,9 @@ class Patience:
         return (wider - gap) * work < self.least_rate * (now - before)
 
     def is_futile(self, gap: float, now: float, next_round: float, work: float) -> bool:
-        """Whether the next round would be too slow, even if half of it closed the gap."""
+        """Whether the next round is needless, or too slow even if half of it closed the gap."""
         is_slow = gap * work < self.least_rate * next_round / 2
-        return is_slow and not self._is_early(gap, now, work)
+        return gap <= self.least_gap or (is_slow and not self._is_early(gap, now, work))
 
     def _is_early(self, gap: float, now: float, work: float) -> bool:
         return now < work * self.wide_share * min(1, gap / self.wide_gap)
@@ -93,7 +93,7 @@ class SearchParameters:
     least_hasty_gap: float = 0.001  # If a narrower gap is asked for, a stall ends no search.
     hasty_patience: Patience = Patience(0.005, 0.15, 0.2, 0.4)
     hasty_tie_break_share: float = 0.25
-    least_overlap_gain: float = 0.02  # For less, like shards stay in one collective.
+    least_overlap_gain: float = 0.05  # For less, like shards stay in one collective.
     # Without a timeout, the work grows quickly with the first tables, and then slowly.
     untimed_work: float = 1.8
     untimed_work_per_early_table: float = 0.025

@@ -263,7 +263,7 @@ class _Solver:
             is_moot=self.is_moot and (lambda: self._is_moot(stage.plan, stage.gap)),
         )
         is_small = len(problem.tables) <= tuning.finish_tables
-        if is_small and gap < tuning.finish_gap and stop.work_left > 0:
+        if is_small and gap < tuning.finish_gap and not self._is_hasty(goal):
             stage.search(0, stop.at_most(tuning.finish_work), most_bound=most_bound)
         if stage.cost > limit * (1 + LIMIT_SLACK / 2) >= stage.bound:
             stage.search(0, stop, limit, most_bound)

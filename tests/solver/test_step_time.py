@@ -133,6 +133,20 @@ def test_a_search_ends_at_a_stall_unless_a_narrower_gap_is_asked_for(monkeypatch
     assert 1 < done[0.001] < 7 and done[0] >= 10
 
 
+def test_no_round_is_run_for_the_last_digits_of_a_step(monkeypatch):
+    gaps, run_round = [], Stage._run_round
+
+    def noting_gap(stage, *arguments):
+        if stage.instance.goal is STEP_TIME:
+            gaps.append(stage.gap)
+        run_round(stage, *arguments)
+
+    monkeypatch.setattr(Stage, "_run_round", noting_gap)
+    search = Search(StoppingRule(10))
+    assert 0 < check(find_plan(demo_problem(), search), search).gap <= 0.005
+    assert all(gap > 0.005 for gap in gaps)
+
+
 def test_a_sharding_type_is_kept_if_its_twins_would_need_more_kernels():
     def table(name, twin_kernel):
         runs = (Run(1, 1, 4, step=StepPrice(kernel_ms=1)),)
@@ -157,7 +171,7 @@ def test_each_host_has_its_longest_backward_pass_first_unless_a_rule_forbids_tha
     assert solve_with_work(dataclasses.replace(given, rules=pins), 1).placements == plan
 
 
-@pytest.mark.parametrize(("parallel", "types"), [(0.02, 1), (0.2, 2)])
+@pytest.mark.parametrize(("parallel", "types"), [(0.02, 1), (0.08, 1), (0.2, 2)])
 def test_a_second_collective_is_used_only_for_a_notable_gain(parallel, types):
     run = Run(1, step=StepPrice(fwd_within_ms=1))
     options = [Option(kind, "fused", "any_ranks", (run,)) for kind in ("table_wise", "column_wise")]
