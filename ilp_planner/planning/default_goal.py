@@ -40,12 +40,13 @@ def find_default_plan(
 
     def is_moot(plan: Plan, gap: float) -> bool:
         """The work that is left goes to the critical path, once that is sure to be wanted."""
-        is_late = search.stop.work_left < search.stop.work * (1 - TUNING.moot_share)
+        done = search.stop.work_done / search.stop.work
         is_near = gap <= TUNING.moot_gap and len(problem.tables) > TUNING.moot_tables
-        if not (is_late or is_near):
+        if done <= TUNING.moot_share and not is_near:
             return False
         rough = figures(plan)
-        return rough[CRITICAL_PATH] > (1 + TUNING.moot_wait) * rough[MAX_RANK]
+        wait = TUNING.late_moot_wait if done > TUNING.late_moot_share else TUNING.moot_wait
+        return rough[CRITICAL_PATH] > (1 + wait) * rough[MAX_RANK]
 
     found = first = insist_on_plan(problem, search, starts, is_moot)
     ours = figures(found.plan)

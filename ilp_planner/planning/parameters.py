@@ -28,6 +28,8 @@ class PlanningParameters:
     moot_tables: int = 64
     moot_gap: float = 0.03
     moot_wait: float = 0.25
+    late_moot_share: float = 0.3  # After this share, a shorter wait settles it too.
+    late_moot_wait: float = 0.15
 
     proposals_share: float = 1 / 3
     work_per_shard_listed: float = 5e-6

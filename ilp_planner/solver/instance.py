@@ -60,7 +60,7 @@ class Instance:
         self.problem, self.rules, self.goal, self.limits = problem, rules, goal, dict(limits)
         self.world, self.host = len(problem.ranks), problem.ranks_per_host
         self.hosts = np.arange(self.world) // self.host
-        self._every_rank = tuple(range(self.world))
+        self.every_rank = tuple(range(self.world))
         task = task_of(problem, rules, goal, limits)
         self.groups = presolve(task, keep)
         self.group_sizes = np.array([len(group.tables) for group in self.groups], dtype=int)
@@ -86,7 +86,7 @@ class Instance:
         nothing = Load("nothing", np.zeros(len(self.counts)), goal=self.goal)
         self._set_loads([load for load in loads if self._can_matter(load)] or [nothing], task)
 
-        everywhere = np.array([ranks is self._every_rank for *_, ranks in listed], dtype=bool)
+        everywhere = np.array([ranks is self.every_rank for *_, ranks in listed], dtype=bool)
         self.rows = np.stack([load.per_shard for load in self.loads], axis=1)
         plan_totals = self.sum_by_option(self.rows) * self._has_scope("plan")
         self.rows[:, self._has_scope("plan")] = 0
@@ -136,7 +136,7 @@ class Instance:
             option = table.options[index]
             one_block = option.layout == "whole_hosts" and option.shard_count == self.host
             fixed = option.layout == "every_rank" or (one_block and self.host == self.world)
-            found.append((index, self._every_rank if fixed else None))
+            found.append((index, self.every_rank if fixed else None))
             if stay and table.stays_at(Placement(index, stay.ranks)) and not fixed:
                 found.append((index, stay.ranks))
         return found

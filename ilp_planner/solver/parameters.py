@@ -16,6 +16,9 @@ class WorkRates:
     least_step: float = 1e-3  # A round, a tactic or a linear program counts at least this much.
     option_set_up: float = 2e-5
     table_set_up: float = 4e-5  # This counts again for each starting plan.
+    annealing_table: float = 4e-5  # This is to set a table up, and to read its place back.
+    annealing_load: float = 1.4e-9
+    annealing_try: float = 4e-8
     lp_coefficient: float = 3e-6
     lp_iteration_option: float = 1e-9
     node: float = 5e-4  # An entry is a coefficient of the node's linear program.
@@ -79,6 +82,7 @@ class SearchParameters:
     free_work_per_second: float = 0.9  # This applies if the search need not be reproducible.
     least_share: float = 0.25  # A problem gets this share of all work, whatever came before it.
     later_goals_share: float = 0.15
+    sum_later_goals_share: float = 0.05  # Few plans tie on a sum of terms.
     named_later_goals_share: float = 0.35  # The user named later goals, or gave a tolerance.
     tie_break_work: float = 0.4  # A mere tie-break must not keep an easy problem waiting.
     tie_break_work_per_item: float = 4e-3  # This is added for each table and each rank.
@@ -115,6 +119,8 @@ class StageParameters:
     first_fills: tuple[float, ...] = (0.99, 0.95, 0.85)  # Shares of each capacity, tried in turn.
     first_share: float = 0.25
     first_patience: int = 2
+    least_first_work: float = 0.02
+    least_first_work_per_table: float = 3e-4
     outlined_first_share: float = 0.03  # This applies if outlines follow a given start.
     limited_first_share: float = 0.6  # Under limits, a first plan is harder to find.
     limited_first_patience: int = 8
@@ -128,6 +134,10 @@ class StageParameters:
     # A model by hosts proves nothing until it is solved, and starts afresh in each round.
     host_round_growth: float = 2.5
     most_host_round_share: float = 0.5
+    # The prover gives up its thread after a round in which it closed less than this share of the
+    # gap, if the options times the ranks are more than this.
+    least_proving_gain: float = 0.02
+    most_patient_places: int = 8000
     models_per_round: float = 2.5  # A round is long enough to build a model this many times.
 
 
@@ -192,6 +202,7 @@ class ImproverParameters:
     most_extra_turns: float = 2.0
     solution_patience: int = 5
     best_patience: int = 6
+    polish_patience: int = 10
     runners_up: int = 4
     runner_up_within: float = 1.03
     runner_up_chance: float = 0.5
@@ -208,7 +219,6 @@ class ImproverParameters:
     model_gap: float = 2e-3
     topic_steps: tuple[int, ...] = (-2, -1, 0, 0, 1, 2)
     drop_charge_chance: float = 0.4
-    most_host_variables: int = 1500
     host_turns: float = 1.5  # A model by hosts gets the work of so many turns,
     host_reaches: tuple[float, ...] = (0.02, 0.1, 0.3)  # and must close such a share of the gap.
 
@@ -229,6 +239,7 @@ class OutlinerParameters:
     fills: tuple[float, ...] = (1.0, 0.995, 0.985, 0.97, 0.95)
     # Each is the most time that a piece may take, as a multiple of the best plan's slowest.
     most_times: tuple[float, ...] = (9, 9, 0.99, 0.7, 0.45)
+    whole_hosts_chance: float = 0.15
     one_collective_chance: float = 0.65
     added_per_turn: int = 2
     tree_work: float = 0.04  # Each outline has a tree of its own.
@@ -248,6 +259,11 @@ class LocalSearchParameters:
     """How local search sets its aims, weighs an excess, and picks its moves."""
 
     hosts_first_chance: float = 0.5
+    # Where the annealer can move every table, it has this chance of following a descent.
+    descent_chance: float = 0.25
+    descent_share: float = 0.5
+    annealing_work: float = 0.01  # This and the next are for each unit of patience.
+    annealing_work_per_table: float = 3e-4
     # A step is the share of the way from the best cost to the bound at which the next aim lies.
     first_step: float = 0.5
     step_shrinkage: float = 0.35
@@ -286,6 +302,34 @@ class LocalSearchParameters:
 
 
 @dataclass(frozen=True)
+class AnnealerParameters:
+    """How the annealer cools, and how it picks its moves."""
+
+    # A run draws where it starts. Both are shares of the cost.
+    temperatures: tuple[float, ...] = (0.2, 0.5, 1.2)  # This is divided by the tables to the 1.5.
+    softnesses: tuple[float, ...] = (0.002, 0.008, 0.03)  # This is for each rank,
+    soft_ranks: int = 64  # up to so many.
+    levels: int = 16
+    cooling: float = 0.77
+    hardening: float = 0.77
+    most_call_work: float = 0.02  # The deadline and Ctrl-C are heeded between calls.
+    swaps: float = 10  # So many swaps for each rank are followed by so many rebuilds.
+    rebuilds: int = 4
+    option_chance: float = 0.6
+    next_option_chance: float = 0.45
+    clearing_chance: float = 0.5
+    highest_chance: float = 0.5
+    pieces_cleared: int = 20
+    block_chance: float = 0.3  # A piece that takes a whole host is seldom lifted with one rank.
+    blink_chance: float = 0.1  # One slot is passed over, so that a piece need not go to the best.
+    slots_tried: int = 32
+    # A capacity's weight rises at a drawn pace while it overflows, and falls while it does not.
+    first_weight: float = 3
+    weight_paces: tuple[float, ...] = (0.002, 0.015, 0.06)
+    falling_pace: float = 1.5
+
+
+@dataclass(frozen=True)
 class SolverParameters:
     search: SearchParameters = SearchParameters()
     stage: StageParameters = StageParameters()
@@ -295,6 +339,7 @@ class SolverParameters:
     improver: ImproverParameters = ImproverParameters()
     outliner: OutlinerParameters = OutlinerParameters()
     local_search: LocalSearchParameters = LocalSearchParameters()
+    annealer: AnnealerParameters = AnnealerParameters()
 
 
 DEFAULT_PARAMETERS = SolverParameters()

@@ -122,7 +122,8 @@ class _Solver:
         stays = tuple(table.stay or Placement(-1, ()) for table in problem.tables)
         plans = [plan for plan in (*starts, stays) if not find_faults(unlimited, plan)]
         are_named = objective.tolerance > 0 or objective.then is not None
-        later_share = tuning.named_later_goals_share if are_named else tuning.later_goals_share
+        later_share = tuning.sum_later_goals_share if first.easier else tuning.later_goals_share
+        later_share = tuning.named_later_goals_share if are_named else later_share
         main = stop.share(1 - later_share if later else 1)
         for goal in later:
             if goal.counts_moves and stays not in plans:
@@ -263,7 +264,8 @@ class _Solver:
             is_moot=self.is_moot and (lambda: self._is_moot(stage.plan, stage.gap)),
         )
         is_small = len(problem.tables) <= tuning.finish_tables
-        if is_small and gap < tuning.finish_gap and not self._is_hasty(goal):
+        is_wanted = not (self._is_hasty(goal) or self._is_moot(stage.plan, stage.gap))
+        if is_small and gap < tuning.finish_gap and is_wanted:
             stage.search(0, stop.at_most(tuning.finish_work), most_bound=most_bound)
         if stage.cost > limit * (1 + LIMIT_SLACK / 2) >= stage.bound:
             stage.search(0, stop, limit, most_bound)

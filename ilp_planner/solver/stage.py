@@ -3,11 +3,12 @@
 import math
 import random
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ilp_planner.problem.arrays import Mask
 from ilp_planner.problem.data import Plan
 from ilp_planner.problem.result import check_bound
 from ilp_planner.problem.settings import SolverOptions
@@ -22,11 +23,11 @@ from ilp_planner.solver.bound.relaxation import (
 from ilp_planner.solver.bound.tree import Tree
 from ilp_planner.solver.improve.improver import Improver, RoundStart
 from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
-from ilp_planner.solver.improve.packing import Packing
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.model.run import ModelResult, building_work
+from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import Patience, SolverParameters
-from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.solver.stopping import StoppingRule, side_by_side
 
 _LEAST_GAP = 1e-7
 """The model's integer steps cannot prove a narrower gap."""
@@ -59,7 +60,7 @@ class Stage:
         self._prover = Prover(instance, options, parameters)
         self._improver = Improver(instance, options.seed, parameters)
         self._tree: Tree | None = None
-        self._tree_work = 0.0
+        self._tree_work, self._is_prover_stalled = 0.0, False
         self._solutions: list[ModelResult] = []
         self._round_work, self._has_run = self._tuning.first_round_work, False
         for plan in starts:
@@ -110,9 +111,11 @@ class Stage:
                 break
             relaxation = without_misfits(instance, stop, relaxation, fill)
             aim = max(aim, relaxation.bound)
-            local = LocalSearch(instance, relaxation.regret, rng, self._parameters.local_search)
+            how = rng, self._parameters.local_search, self._improver.annealer
+            local = LocalSearch(instance, relaxation.regret, *how)
             rounded = round_counts(instance, relaxation.counts, relaxation.regret)
-            step = stop.share(share)
+            least = tuning.least_first_work + tuning.least_first_work_per_table * len(rounded)
+            step = stop.step(max(stop.work_left * share, 0 if self.best else least))
             if packing := local.complete(rounded, aim, step):
                 local.improve(packing, math.inf, patience, step, aim)
             self._offer(local.best)
@@ -165,6 +168,10 @@ class Stage:
         self.raise_bound(self._tree.bound)
         self._on_round(self)
 
+    def _worth_having(self, cost: float) -> Mask:
+        usable = self._relaxation.worth_having(self.instance, cost)
+        return usable & self._tree.worth_having(cost) if self._tree else usable
+
     def raise_bound(self, bound: float) -> None:
         """Plans that cost more than the ceiling were not searched, so the bound stops there."""
         if self.best:
@@ -214,31 +221,38 @@ class Stage:
                 if patience.is_over(gaps, stop.work):
                     return
 
+    def _should_polish(self) -> bool:
+        """Whether the prover's thread is better spent on the best plan."""
+        if not (self._is_prover_stalled and self.best):
+            return False
+        options = self._relaxation.worth_having(self.instance, self.cost).sum()
+        is_large = options * self.instance.world > self._tuning.most_patient_places
+        return bool(is_large and self._improver.annealer.free_tables(self.best))
+
     def _run_round(self, gap: float, target: float, work: float, stop: StoppingRule) -> None:
         """Each thread gets `work`, and the round counts as much as the busier one did."""
-        prover, ceiling = self._prover, self._ceiling()
-        wanted = self._wanted(gap)
+        prover, improver, ceiling = self._prover, self._improver, self._ceiling()
+        wanted, polishes = self._wanted(gap), self._should_polish()
         enough = max(target, self.bound / (1 - gap))
         known = RoundStart(
             self.best, self._solutions, self._relaxation, prover.placed, self.bound, enough, ceiling
         )
-        proving, improving = (StoppingRule(work, stop.deadline, stop.rates) for _ in range(2))
-        with ThreadPoolExecutor(2, "ilp-planner") as threads:  # This thread stays free for Ctrl-C.
-            try:
-                jobs: list[Future[Any]] = [
-                    threads.submit(prover.run, self._relaxation, wanted, gap, proving)
-                ]
-                if self._has_run or self.instance.is_a_sum:
-                    jobs.append(threads.submit(self._improver.run, known, improving))
-                for job in wait(jobs, return_when=FIRST_EXCEPTION).done:
-                    job.result()
-            except BaseException:
-                stop.deadline.cancel()
-                raise
-        self._has_run, self._solutions = True, jobs[0].result()
+        first, second = (StoppingRule(work, stop.deadline, stop.rates) for _ in range(2))
+        jobs: list[Callable[[], Any]] = [
+            partial(improver.polish, known, first)
+            if polishes
+            else partial(prover.run, self._worth_having, wanted, gap, first)
+        ]
+        if self._has_run or self.instance.is_a_sum:
+            jobs.append(partial(improver.run, known, second))
+        packings = side_by_side(jobs, stop.deadline)
+        self._has_run, self._solutions = True, [] if polishes else packings.pop(0)
         self.impossible = prover.refuted and not self.best
-        for job in jobs[1:]:
-            self._offer(job.result())
-        is_whole = prover.refuted and not self.instance.goal.is_time
+        if self.best:
+            least = (ceiling - self.bound) * self._tuning.least_proving_gain
+            self._is_prover_stalled = prover.bound <= self.bound + least
+        for packing in packings:
+            self._offer(packing)
+        is_whole = prover.refuted and not polishes and not self.instance.goal.is_time
         self.raise_bound(math.floor(wanted) + 1 if is_whole else prover.bound)
-        stop.count(max(stop.rates.least_step, proving.work_done, improving.work_done))
+        stop.count(max(stop.rates.least_step, first.work_done, second.work_done))

@@ -5,8 +5,10 @@ Every search is handed a `StoppingRule`, and reads no clock of its own.
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from typing import Any
 
 from ilp_planner.problem.errors import OutOfTimeError
 from ilp_planner.solver.parameters import DEFAULT_RATES, WorkRates
@@ -124,6 +126,19 @@ class StoppingRule:
     def share_with_time(self, share: float) -> "StoppingRule":
         """Returns the rule for a step that gets a share of both the work and the time left."""
         return self.step(self.work_left * share, self.deadline.part(share))
+
+
+def side_by_side(jobs: Sequence[Callable[[], Any]], deadline: Deadline) -> list[Any]:
+    """Runs each job in a thread, and stops them all if one fails. This thread waits for Ctrl-C."""
+    with ThreadPoolExecutor(len(jobs), "ilp-planner") as threads:
+        try:
+            futures = [threads.submit(job) for job in jobs]
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
+        except BaseException:
+            deadline.cancel()
+            raise
+    return [future.result() for future in futures]
 
 
 def deadline_in(seconds: float) -> Deadline:

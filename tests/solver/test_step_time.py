@@ -30,10 +30,10 @@ from ilp_planner.problem.result import cost_and_bound
 from ilp_planner.problem.step import StepModel, StepPrice
 from ilp_planner.problem.timeline import timeline
 from ilp_planner.solver.bound.relaxation import relax
-from ilp_planner.solver.improve.packing import Packing
 from ilp_planner.solver.improve.rank_order import busiest_first
 from ilp_planner.solver.model.run import solve_model
 from ilp_planner.solver.model.scope import ModelScope
+from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import ModelParameters
 from ilp_planner.solver.search import check, find_plan
 from ilp_planner.solver.stage import Stage

@@ -1,12 +1,12 @@
 """Raises the bound by solving ever more exact CP-SAT models."""
 
 import os
+from collections.abc import Callable
 
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Mask
 from ilp_planner.problem.settings import SolverOptions
-from ilp_planner.solver.bound.relaxation import Relaxation
 from ilp_planner.solver.instance import Instance
 from ilp_planner.solver.model.hosts import suits_hosts
 from ilp_planner.solver.model.run import STRATEGIES, ModelResult, building_work, solve_model
@@ -53,7 +53,7 @@ class Prover:
         return len(allowed) if allowed else self._instance.world
 
     def run(
-        self, relaxation: Relaxation, wanted: float, gap: float, stop: StoppingRule
+        self, worth_having: Callable[[float], Mask], wanted: float, gap: float, stop: StoppingRule
     ) -> list[ModelResult]:
         """Works on whether any plan costs `wanted` or less, and returns the solutions it meets."""
         instance, tuning = self._instance, self._tuning
@@ -63,7 +63,7 @@ class Prover:
                 break
             is_close = self._reach == 1 or wanted - self.bound < gap * wanted
             most = wanted if is_close else self.bound + (wanted - self.bound) * self._reach
-            usable = relaxation.worth_having(instance, most)
+            usable = worth_having(most)
             building = building_work(instance, int(usable.sum()), stop.rates)
             if building > stop.work_left * tuning.building_share:
                 break

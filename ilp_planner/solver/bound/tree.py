@@ -99,6 +99,19 @@ class Tree:
     def bound(self) -> float:
         return self._ceiling * (self._nodes[0][0] if self._nodes else 1.0)
 
+    def worth_having(self, cost: float) -> Mask:
+        """Marks the options that some box allows in a plan of this cost, at most the ceiling."""
+        program, most = self._program, cost / self._ceiling * (1 + ROUNDING)
+        takes, found = program.takes, np.zeros(len(program.options), dtype=bool)
+        for bound, _, node in self._nodes:
+            if bound <= most:
+                point, is_taken = node.point, node.box.low[takes] > 0
+                is_cheap = point.bound + point.prices[takes] <= most if point else True
+                found |= (node.box.high[takes] > 0) & (is_taken | is_cheap)
+        usable = np.zeros(len(self._instance.options), dtype=bool)
+        usable[program.options[found]] = True
+        return usable
+
     def grow(self, enough: float, tolerance: float, stop: StoppingRule) -> None:
         """Ends at a bound of `enough`, or when the best solution errs by at most `tolerance`."""
         most_nodes = self._tuning.most_cells / len(self._program.whole.low)

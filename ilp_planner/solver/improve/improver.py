@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from ilp_planner.problem.arrays import Mask
+from ilp_planner.solver.anneal.annealer import Annealer
 from ilp_planner.solver.bound.relaxation import Relaxation, relax
 from ilp_planner.solver.improve.local_search import LocalSearch
 from ilp_planner.solver.improve.outliner import Outliner
-from ilp_planner.solver.improve.packing import Packing
 from ilp_planner.solver.improve.restrictions import covers_all, up_to
 from ilp_planner.solver.instance import Instance
 from ilp_planner.solver.model.hosts import suits_hosts
 from ilp_planner.solver.model.run import SEEDS, STRATEGIES, WITHOUT_LP, ModelResult, solve_model
 from ilp_planner.solver.model.scope import ModelScope
+from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import SolverParameters
 from ilp_planner.solver.stopping import StoppingRule
 
@@ -45,7 +46,9 @@ class Improver:
     def __init__(self, instance: Instance, seed: int, parameters: SolverParameters) -> None:
         self._instance, self._rng = instance, random.Random(seed)
         self._parameters, self._tuning = parameters, parameters.improver
-        self._outliner = Outliner(instance, self._rng, parameters)
+        self._polishing_rng = random.Random(f"polishing {seed}")
+        self.annealer = Annealer(instance, parameters.annealer)
+        self._outliner = Outliner(instance, self.annealer, self._rng, parameters)
         self._topics: dict[str, list[str]] = {}
         for topic, value in sorted({pair for o in instance.options for pair in o.priced.agrees}):
             self._topics.setdefault(topic, []).append(value)
@@ -58,25 +61,33 @@ class Improver:
             instance, every_option, parameters.model
         )
         self._work_used = dict.fromkeys([*self._tactics, self._choose_again], 0.0)
-        self._may_split_by_hosts = instance.world > instance.host > 1 and instance.is_a_sum
         self._runners_up: list[tuple[float, int, Packing]] = []
         self._turn_work = self._tuning.turn_work + self._tuning.turn_work_per_rank * instance.world
         self._turn_work += self._tuning.turn_work_per_table * len(instance.group_of)
 
-    def run(self, known: RoundStart, stop: StoppingRule) -> Packing | None:
-        """Works for one round, and returns the best plan that is known at its end."""
-        instance, tuning = self._instance, self._tuning
-        usable = known.relaxation.worth_having(instance, known.ceiling * tuning.option_slack)
-        regret = np.where(usable, known.relaxation.regret, np.inf)
-        local = LocalSearch(instance, regret, self._rng, self._parameters.local_search)
+    def _local_search(self, known: RoundStart, rng: random.Random) -> LocalSearch:
+        instance, relaxation = self._instance, known.relaxation
+        usable = relaxation.worth_having(instance, known.ceiling * self._tuning.option_slack)
+        regret = np.where(usable, relaxation.regret, np.inf)
+        local = LocalSearch(instance, regret, rng, self._parameters.local_search, self.annealer)
         if known.best:
             local.best, local.cost = known.best, known.ceiling
+        return local
+
+    def polish(self, known: RoundStart, stop: StoppingRule) -> Packing | None:
+        """Only searches on from the best plan. Another thread may `run` at the same time."""
+        local = self._local_search(known, self._polishing_rng)
+        while local.best and local.cost > known.enough and not stop.is_met():
+            local.improve(local.best.copy(), known.enough, self._tuning.polish_patience, stop)
+            stop.count(stop.rates.least_step)
+        return local.best
+
+    def run(self, known: RoundStart, stop: StoppingRule) -> Packing | None:
+        """Works for one round, and returns the best plan that is known at its end."""
+        tuning, local = self._tuning, self._local_search(known, self._rng)
         for number, found in enumerate(reversed(known.solutions)):
             if local.cost > known.enough and not (number and stop.is_met()):
                 self._complete(found, local, known, stop)
-        if self._may_split_by_hosts and local.cost > known.enough and not stop.is_met():
-            self._may_split_by_hosts = False
-            self._split_by_hosts(local, known, stop.step(self._turn_work))
         while local.cost > known.enough and not stop.is_met():
             tactic = min(self._tactics, key=self._work_used.__getitem__)
             tactic = tactic if local.best else self._choose_again
@@ -128,8 +139,9 @@ class Improver:
         stop: StoppingRule,
     ) -> Packing | None:
         """Packs the most hopeful outlines, and returns the best plan that is then known."""
-        tuning = self._parameters.outliner
-        self._outliner.add_ladder(relaxation.worth_having(self._instance, ceiling), ceiling, stop)
+        tuning, usable = self._parameters.outliner, relaxation.worth_having(self._instance, ceiling)
+        self._outliner.add_ladder(usable, ceiling, stop)
+        self._outliner.add_by_hosts(usable, ceiling, stop)
         for _ in range(tuning.first_turns):
             found = self._outliner.improve_next(ceiling, bound, stop.step(self._turn_work))
             if found and found.cost() < ceiling:
@@ -182,24 +194,6 @@ class Improver:
         )
         if found.solution:
             self._complete(found, local, known, stop)
-
-    def _split_by_hosts(self, local: LocalSearch, known: RoundStart, stop: StoppingRule) -> None:
-        """Has CP-SAT place every table that can be split over whole hosts in that way.
-
-        So few slots make a small model, and on full devices no series of moves leads there.
-        """
-        instance, tuning = self._instance, self._tuning
-        are_split = np.array([o.span > 1 or o.ranks is not None for o in instance.options])
-        most_cost = min(known.ceiling, local.cost)
-        usable = up_to(
-            instance, 0, known.relaxation.worth_having(instance, most_cost), 1.0 - are_split
-        )
-        if usable.sum() * instance.world / instance.host <= tuning.most_host_variables:
-            scope = ModelScope(usable, usable & are_split, most_cost, even_rows=True)
-            how = tuning.model_gap, self._rng.randrange(SEEDS), STRATEGIES[-1]
-            found = solve_model(instance, scope, self._parameters.model, stop, *how)
-            if found.solution:
-                self._complete(found, local, known, stop)
 
     def _choose_hosts(self, local: LocalSearch, known: RoundStart, stop: StoppingRule) -> None:
         """Has CP-SAT look for cheaper options that fit in each host, which can mostly be packed."""

@@ -5,11 +5,12 @@ import random
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats
+from ilp_planner.solver.anneal.annealer import Annealer
 from ilp_planner.solver.improve.moves import Moves
-from ilp_planner.solver.improve.packing import Packing
 from ilp_planner.solver.improve.penalty import Penalty
 from ilp_planner.solver.instance import Instance
 from ilp_planner.solver.options import PartialPlan
+from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import LocalSearchParameters
 from ilp_planner.solver.stopping import StoppingRule
 
@@ -23,8 +24,10 @@ class LocalSearch:
         regret: Floats,
         rng: random.Random,
         parameters: LocalSearchParameters,
+        annealer: Annealer | None = None,
     ) -> None:
         self._instance, self._regret, self._rng, self._tuning = instance, regret, rng, parameters
+        self._annealer = annealer
         self.best: Packing | None = None
         self.cost = np.inf
 
@@ -78,10 +81,36 @@ class LocalSearch:
         stop: StoppingRule,
         aim: float | None = None,
     ) -> Packing | None:
+        """Returns the best valid packing that this one leads to, even if `best` is cheaper.
+
+        It ends at a cost of `enough`. The annealer is far quicker, but only a descent can move the
+        tables that rules bind. Either goes on for longer with more `patience`.
+        """
+        annealer, tuning, tables = self._annealer, self._tuning, len(packing.option)
+        if not (annealer and (free := annealer.free_tables(packing))):
+            return self._aim_ever_lower(packing, enough, patience, stop, aim)
+        descends = free < tables or self._rng.random() < tuning.descent_chance
+        step = stop.share(tuning.descent_share * descends)
+        own_best = self._aim_ever_lower(packing, enough, patience, step, aim)
+        if self.best and self.cost <= enough:
+            return own_best
+        work = tuning.annealing_work + tuning.annealing_work_per_table * tables
+        step = stop.at_most(work * patience)
+        found = annealer.cool(own_best or packing, self._regret, enough, self._rng, step)
+        below = own_best.cost() if own_best else np.inf
+        return (found and self._record(found, self._penalty(1.0), stop, below)) or own_best
+
+    def _aim_ever_lower(
+        self,
+        packing: Packing,
+        enough: float,
+        patience: int,
+        stop: StoppingRule,
+        aim: float | None = None,
+    ) -> Packing | None:
         """Aims a step below the best cost, and shortens the step each time that fails.
 
-        It ends at a cost of `enough`, or after `patience` failures in a row. It returns the best
-        valid packing that this one led to, even if `best` is cheaper.
+        It ends after `patience` failures in a row.
         """
         rng, tuning, start = self._rng, self._tuning, packing.cost()
         own_best = self._record(packing, self._penalty(aim or start), stop)

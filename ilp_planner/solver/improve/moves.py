@@ -7,9 +7,9 @@ from itertools import combinations
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Ints, Mask
-from ilp_planner.solver.improve.packing import Packing, PlacedPieces
 from ilp_planner.solver.improve.penalty import Penalty
 from ilp_planner.solver.options import GroupOption
+from ilp_planner.solver.packing import Packing, PlacedPieces
 from ilp_planner.solver.stopping import StoppingRule
 
 _LEAST_GAIN = 1e-13

@@ -10,12 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from ilp_planner.problem.arrays import Mask
+from ilp_planner.solver.anneal.annealer import Annealer
 from ilp_planner.solver.bound.program import root_work
 from ilp_planner.solver.bound.tree import Outline, Tree
 from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
-from ilp_planner.solver.improve.packing import Packing
-from ilp_planner.solver.improve.restrictions import covers_all, in_one_collective, up_to
+from ilp_planner.solver.improve.restrictions import (
+    covers_all,
+    in_one_collective,
+    over_whole_hosts,
+    up_to,
+)
 from ilp_planner.solver.instance import Instance
+from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import SolverParameters
 from ilp_planner.solver.stopping import StoppingRule
 
@@ -34,10 +40,14 @@ class Outliner:
     """Keeps the outlines that wait to be improved."""
 
     def __init__(
-        self, instance: Instance, rng: random.Random, parameters: SolverParameters
+        self,
+        instance: Instance,
+        annealer: Annealer,
+        rng: random.Random,
+        parameters: SolverParameters,
     ) -> None:
         self._instance, self._rng, self._parameters = instance, rng, parameters
-        self._tuning = parameters.outliner
+        self._annealer, self._tuning = annealer, parameters.outliner
         self._sizes = instance.piece_sizes(np.inf)
         self._times = (instance.largest * instance.terms[instance.goal]).sum(axis=1)
         self._types = np.array([option.priced.sharding_type for option in instance.options])
@@ -58,10 +68,17 @@ class Outliner:
                     return
                 largest = self._sizes[outline.counts > 0].max()
 
+    def add_by_hosts(self, usable: Mask, ceiling: float, stop: StoppingRule) -> None:
+        """Splits every table over whole hosts. On full devices, no series of moves leads there."""
+        if (usable & self._instance.in_blocks).any() and not stop.deadline.has_passed():
+            self._add(over_whole_hosts(self._instance, usable), 1.0, ceiling, stop)
+
     def add_at_random(
         self, usable: Mask, best: Packing | None, ceiling: float, stop: StoppingRule
     ) -> None:
         instance, rng, tuning = self._instance, self._rng, self._tuning
+        if rng.random() < tuning.whole_hosts_chance:
+            usable = over_whole_hosts(instance, usable)
         if rng.random() < tuning.one_collective_chance:
             usable = in_one_collective(instance, usable, self._types)
         usable = up_to(instance, rng.choice(tuning.most_sizes), usable, self._sizes)
@@ -84,7 +101,9 @@ class Outliner:
         rounded = round_counts(instance, outline.counts, outline.regret)
         if (key := np.array([o for o, _ in rounded]).tobytes()) not in self._seen:
             self._seen.add(key)
-            search = LocalSearch(instance, outline.regret, self._rng, parameters.local_search)
+            search = LocalSearch(
+                instance, outline.regret, self._rng, parameters.local_search, self._annealer
+            )
             if packing := search.complete(rounded, outline.cost, stop, outline.peaks):
                 overflow = (packing.held() / np.maximum(instance.room, 1)).max(initial=1)
                 self._waiting.append(_Start(packing.cost() * overflow, outline, search, packing))

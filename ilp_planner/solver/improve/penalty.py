@@ -3,8 +3,8 @@
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats
-from ilp_planner.solver.improve.packing import Packing
 from ilp_planner.solver.instance import ROUNDING, Instance
+from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import LocalSearchParameters
 
 

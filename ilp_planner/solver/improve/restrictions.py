@@ -28,3 +28,9 @@ def in_one_collective(instance: Instance, usable: Mask, types: NDArray[np.str_])
     has_columns = instance.most_by_group(1.0 * (usable & (types == "column_wise"))) > 0
     is_other = np.isin(types, ("table_wise", "table_column_wise"))
     return usable & ~(is_other & has_columns[instance.option_groups])
+
+
+def over_whole_hosts(instance: Instance, usable: Mask) -> Mask:
+    """Where a table can be split over whole hosts or all ranks, rules out its other options."""
+    takes_ranks = np.array([o.span == 1 and o.ranks is None for o in instance.options])
+    return up_to(instance, 0, usable, 1.0 * takes_ranks)

@@ -6,8 +6,8 @@ import pytest
 from ilp_planner import PlacementRules
 from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
 from ilp_planner.solver.improve.moves import Moves
-from ilp_planner.solver.improve.packing import Packing
 from ilp_planner.solver.improve.penalty import Penalty
+from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import LocalSearchParameters
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import instance_of, option, problem

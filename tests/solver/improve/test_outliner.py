@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ilp_planner import Objective
+from ilp_planner.solver.anneal.annealer import Annealer
 from ilp_planner.solver.improve.outliner import Outliner
 from ilp_planner.solver.parameters import DEFAULT_PARAMETERS
 from ilp_planner.solver.stopping import StoppingRule
@@ -12,7 +13,8 @@ from tests.support.problems import brute_force, instance_of, option, problem
 
 def outlined(given, work):
     instance = instance_of(given)
-    outliner, stop = Outliner(instance, random.Random(0), DEFAULT_PARAMETERS), StoppingRule(work)
+    annealer, stop = Annealer(instance, DEFAULT_PARAMETERS.annealer), StoppingRule(work)
+    outliner = Outliner(instance, annealer, random.Random(0), DEFAULT_PARAMETERS)
     outliner.add_ladder(np.ones(len(instance.options), dtype=bool), 99, stop)
     found = [outliner.improve_next(99, 0, StoppingRule(0.05)) for _ in range(3)]
     return min((packing.cost() for packing in found if packing), default=None)

@@ -7,8 +7,8 @@ from ilp_planner import PlacementRules
 from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.goals import MOVED_BYTES
 from ilp_planner.problem.loads import PlanLoads
-from ilp_planner.solver.improve.packing import Packing
 from ilp_planner.solver.improve.penalty import Penalty
+from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import LocalSearchParameters
 from tests.support.problems import feasible, instance_of, option, problem
 

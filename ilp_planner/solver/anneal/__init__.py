@@ -1,0 +1,1 @@
+"""Simulated annealing over options and slots. Its inner loop is compiled from moves.c."""
