@@ -10,6 +10,7 @@ from ilp_planner.problem.goals import CRITICAL_PATH, MAX_RANK, Goal
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.settings import NOTABLE_WAIT
 from ilp_planner.problem.variations import with_objective
+from ilp_planner.solver.presolve.collectives import merge_collectives
 from ilp_planner.solver.progress import ProgressLog
 from ilp_planner.solver.search import Solution, find_plan, insist_on_plan
 from ilp_planner.solver.starting import Search
@@ -44,7 +45,7 @@ def find_default_plan(
         is_near = gap <= TUNING.moot_gap and len(problem.tables) > TUNING.moot_tables
         if done <= TUNING.moot_share and not is_near:
             return False
-        rough = figures(plan)
+        rough = figures(merge_collectives(problem, plan))
         wait = TUNING.late_moot_wait if done > TUNING.late_moot_share else TUNING.moot_wait
         return rough[CRITICAL_PATH] > (1 + wait) * rough[MAX_RANK]
 

@@ -17,8 +17,8 @@ class WorkRates:
     option_set_up: float = 2e-5
     table_set_up: float = 4e-5  # This counts again for each starting plan.
     annealing_table: float = 4e-5  # This is to set a table up, and to read its place back.
-    annealing_load: float = 1.4e-9
-    annealing_try: float = 4e-8
+    annealing_load: float = 1.6e-9
+    annealing_try: float = 5.5e-8
     lp_coefficient: float = 3e-6
     lp_iteration_option: float = 1e-9
     node: float = 5e-4  # An entry is a coefficient of the node's linear program.
@@ -262,6 +262,7 @@ class LocalSearchParameters:
     # Where the annealer can move every table, it has this chance of following a descent.
     descent_chance: float = 0.25
     descent_share: float = 0.5
+    least_annealed_gap: float = 0.005
     annealing_work: float = 0.01  # This and the next are for each unit of patience.
     annealing_work_per_table: float = 3e-4
     # A step is the share of the way from the best cost to the bound at which the next aim lies.

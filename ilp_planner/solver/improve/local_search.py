@@ -83,20 +83,25 @@ class LocalSearch:
     ) -> Packing | None:
         """Returns the best valid packing that this one leads to, even if `best` is cheaper.
 
-        It ends at a cost of `enough`. The annealer is far quicker, but only a descent can move the
-        tables that rules bind. Either goes on for longer with more `patience`.
+        It ends at a cost of `enough`, and goes on for longer with more `patience`. The annealer
+        gets further than a descent does. But it cannot move the tables that rules bind, it seldom
+        keeps within a tight limit, and it stirs up the whole plan even for the last digits.
         """
         annealer, tuning, tables = self._annealer, self._tuning, len(packing.option)
-        if not (annealer and (free := annealer.free_tables(packing))):
+        near = enough * (1 + tuning.least_annealed_gap)
+        self.offer(packing, stop)
+        is_near = self.best and self.cost <= near
+        if is_near or not (annealer and (free := annealer.free_tables(packing))):
             return self._aim_ever_lower(packing, enough, patience, stop, aim)
-        descends = free < tables or self._rng.random() < tuning.descent_chance
+        is_bound = free < tables or bool(self._instance.limits)
+        descends = is_bound or self._rng.random() < tuning.descent_chance
         step = stop.share(tuning.descent_share * descends)
         own_best = self._aim_ever_lower(packing, enough, patience, step, aim)
-        if self.best and self.cost <= enough:
+        if self.best and self.cost <= near:
             return own_best
         work = tuning.annealing_work + tuning.annealing_work_per_table * tables
         step = stop.at_most(work * patience)
-        found = annealer.cool(own_best or packing, self._regret, enough, self._rng, step)
+        found = annealer.cool(own_best or packing, self._regret, near, self._rng, step)
         below = own_best.cost() if own_best else np.inf
         return (found and self._record(found, self._penalty(1.0), stop, below)) or own_best
 
