@@ -22,6 +22,7 @@ _PACKAGES = (
     "torch-npu",
 )
 _SOLVE = "from ilp_planner import Problem, solve; solve(Problem.from_arrays([[1]], [[1]], [1]))"
+_ANNEAL = "from ilp_planner.solver.anneal import library; assert library.compiled_moves()"
 _PLAN = (
     "from ilp_planner import Setup, plan_tables\n"
     "from ilp_planner.files.tablelist import TableSpec\n"
@@ -98,5 +99,8 @@ def doctor() -> Checkup:
     problems += [f"Planning a TorchRec model fails: {planning}"] if planning else []
     fixes = ["pip install --upgrade ortools numpy protobuf"] if solving else []
     fixes += install_advice().splitlines() if planning else []
+    if not solving and _failure(_ANNEAL):
+        problems.append("The compiled annealer is missing, so plans may be a few percent slower.")
+        fixes.append("pip install --force-reinstall --no-deps <the checkout or URL of ilp-planner>")
     problems += known_conflicts(found, not planning)
     return Checkup(found, not solving, not planning, tuple(problems), tuple(fixes))

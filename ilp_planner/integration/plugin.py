@@ -6,7 +6,7 @@ from typing import Any
 from torchrec.distributed.planner.types import ShardingOption, Topology
 
 from ilp_planner.adapter.price.catalog import Catalog, price_offers
-from ilp_planner.adapter.price.estimators import torchrec_estimators
+from ilp_planner.adapter.price.like_tables import torchrec_estimators
 from ilp_planner.adapter.price.profiled import profiled
 from ilp_planner.adapter.read.demand import Traffic
 from ilp_planner.adapter.read.model import read_offers

@@ -9,7 +9,7 @@ from torchrec.distributed.planner.types import ShardingOption
 from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner.adapter.price.cost_model import CostModel
-from ilp_planner.adapter.price.estimators import torchrec_estimators
+from ilp_planner.adapter.price.like_tables import torchrec_estimators
 from ilp_planner.adapter.read.inputs import ModelInputs
 from ilp_planner.adapter.read.model import Model
 from ilp_planner.adapter.read.tables import TableKey, find_tables

@@ -69,7 +69,7 @@ class Run:
         return self.hbm_bytes, self.ddr_bytes, self.ssd_bytes
 
     @property
-    def times(self) -> tuple[float, ...]:
+    def times(self) -> tuple[float, float, float, float, float, float]:
         return (
             self.fwd_compute_ms,
             self.bwd_compute_ms,

@@ -14,6 +14,7 @@ from torchrec.distributed.types import CacheParams
 
 from ilp_planner import PlanningWarning
 from ilp_planner.adapter import compat, runtime
+from ilp_planner.adapter.price.estimators import DefaultEstimators
 from ilp_planner.adapter.write.options import search_space
 from ilp_planner.integration.planner import request_of
 from ilp_planner.planning import pricing
@@ -104,6 +105,33 @@ def test_prices_equal_the_stock_enumerators(seed, monkeypatch):
     for option in ours:  # TorchRec rounds each of three parts up to a byte.
         counted = least[option.fqn, option.sharding_type, option.compute_kernel]
         assert option.total_storage.hbm >= counted - 3 * len(option.shards)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_tables_that_differ_only_in_rows_are_priced_as_if_each_were_alone(seed):
+    rng = random.Random(seed)
+    rows = [*rng.sample([3, 5, 64, 999], 2), *(rng.randrange(10**8) for _ in range(6))]
+    dims = [rng.choice([96, 256]) for _ in rows]
+    shapes = [(f"t{i}", *shape) for i, shape in enumerate(zip(rows, dims, strict=True))]
+    kind = rng.choice([DataType.FP16, DataType.FP32])
+    model = Model(
+        ebc=[bag(*shape, data_type=kind) for shape in shapes],
+        ec=[sequence(n, r, 96) for n, r, _ in shapes],
+    )
+    if seed % 2:
+        declare(model, rng.choice([torch.optim.Adam, optim.RowWiseAdagrad]))
+    cache = rng.choice([None, CacheParams(load_factor=0.4)])
+    constraints = {
+        name: only(*LAYOUT_OF_TYPE, pooling_factors=[rng.choice([0.5, 20.0])], cache_params=cache)
+        for name, _, _ in shapes
+    }
+    topology = cluster(8, host=4, device="cpu" if seed == 2 else "cuda")
+    given = sharders(prefetch_pipeline=seed % 3 == 0)
+    request = request_of(planner(topology, constraints, batch_size=64), model, given)
+    shared = catalog_of(request)
+    alone = catalog_of(replace(request, cost_model=lambda m, _: DefaultEstimators(m, False)))
+    assert [e.options for e in shared.entries] == [e.options for e in alone.entries]
+    assert shared.shards_priced < alone.shards_priced
 
 
 def test_equal_tables_and_equal_shards_are_priced_once():

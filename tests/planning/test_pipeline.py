@@ -8,7 +8,7 @@ from torchrec.distributed.planner.types import PlannerError
 
 from ilp_planner import NoPlanError, OutOfTimeError, PlanningError, Setup, plan_tables
 from ilp_planner.adapter.price.cost_model import Quote
-from ilp_planner.adapter.price.estimators import torchrec_estimators
+from ilp_planner.adapter.price.like_tables import torchrec_estimators
 from ilp_planner.integration.planner import request_of
 from ilp_planner.planning.pipeline import plan_model
 from ilp_planner.planning.stock import compare_with_stock

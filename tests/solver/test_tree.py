@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks.scip import solve_textbook
 from ilp_planner import Objective
+from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.solver.bound import program
 from ilp_planner.solver.bound.relaxation import relax
 from ilp_planner.solver.bound.tree import Tree
@@ -16,6 +17,7 @@ from tests.support.problems import (
     option,
     problem,
     random_problem,
+    valid_plans,
     with_steps,
 )
 from tests.support.seeds import some
@@ -115,3 +117,22 @@ def test_cuts_tighten_the_bound_and_none_is_above_the_optimum_of_another_solver(
             assert max(plain, cut) <= best * (1 + 1e-6), seed
             tighter += cut > plain * 1.01
     assert tighter
+
+
+@pytest.mark.parametrize("batch", some(range(4)))
+def test_no_option_of_a_plan_is_ruled_out_at_that_plans_cost(batch):
+    ruled_out = 0
+    for seed in range(900 + 40 * batch, 940 + 40 * batch):
+        given = random_problem(seed, 200)
+        given = with_steps(given, seed) if seed % 3 == 0 else given
+        if not (plans := valid_plans(given)):
+            continue
+        instance, stop = instance_of(given, plans), StoppingRule(0.05)
+        costs = [PlanLoads(given, plan).value(instance.goal) for plan in plans]
+        ceiling, every = max(costs) + 1, np.ones(len(instance.options), dtype=bool)
+        tree = Tree(instance, every, ceiling, TreeParameters(), stop)
+        tree.grow(ceiling, 0, stop)
+        for plan, cost in zip(plans, costs, strict=True):
+            assert tree.worth_having(cost)[[o for o, _ in instance.to_choices(plan)]].all()
+        ruled_out += (~tree.worth_having(min(costs))).sum()
+    assert ruled_out

@@ -7,7 +7,7 @@ from functools import cached_property
 from torchrec.distributed.planner.types import Shard, ShardingOption
 
 from ilp_planner.adapter import compat, runtime
-from ilp_planner.adapter.price.cost_model import CostModel, Quote
+from ilp_planner.adapter.price.cost_model import Quote
 from ilp_planner.adapter.price.storage import corrected_storage, line_bytes, with_side_buffers
 from ilp_planner.adapter.price.variants import (
     CACHING_KERNELS,
@@ -16,17 +16,10 @@ from ilp_planner.adapter.price.variants import (
     with_cache_factor,
 )
 from ilp_planner.adapter.read.model import Model, ModelTable
-from ilp_planner.adapter.read.side_buffers import SideBuffers, side_buffers
+from ilp_planner.adapter.read.side_buffers import NO_SIDE_BUFFERS
 from ilp_planner.problem.data import LAYOUT_OF_TYPE, Option, Run
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.layouts import COLUMN_LAYOUTS, shard_boxes
-from ilp_planner.problem.settings import SearchSpace
-
-
-def torchrec_estimators(model: Model, space: SearchSpace) -> CostModel:
-    """Returns the estimators of the model's enumerator, as a cost model."""
-    kind = EnumeratorEstimators if model.offers_are_priced else DefaultEstimators
-    return kind(model, states_factors=space.cache_sizes)
 
 
 @dataclass(frozen=True)
@@ -85,7 +78,6 @@ class EnumeratorEstimators:
             factor = offer.cache_load_factor
             factor = table.cache.default_factor if factor is None else factor
         runs: list[Run] = []
-        side = side_buffers(facts)
         split = [(count, *shard.size) for count, shard in shards]
         corrects = self._corrects_storage and runtime.is_fused(kernel)
         corrects = corrects and not runtime.is_placeholder(table, split)
@@ -100,8 +92,8 @@ class EnumeratorEstimators:
             if corrects:
                 size = rows, columns
                 storage = corrected_storage(storage, table, offer, size, factor, self.model)
-            if side != SideBuffers() and rows:
-                storage = with_side_buffers(storage, side, table, offer, rows, self.model)
+            if rows and table.side != NO_SIDE_BUFFERS:
+                storage = with_side_buffers(storage, table, offer, rows, self.model)
             whole_cache = rows * line_bytes(table.cache, columns) if factor else 0
             times = compat.perf_times(shard.perf)
             run = Run(count, rows, columns, *storage, *times, whole_cache)
@@ -122,17 +114,20 @@ class DefaultEstimators(EnumeratorEstimators):
     """TorchRec's default estimators. They price a shard by its size, so each size is asked once."""
 
     def price_key(self, table: ModelTable) -> Hashable:
+        return self.key_without_rows(table), table.facts.weight.shape[0]
+
+    def key_without_rows(self, table: ModelTable) -> Hashable:
         facts, params = table.facts, table.facts.constraint.cache_params
         return (
             facts.path,
             facts.collection,
             *(getattr(facts.config, name, None) for name in ("data_type", "pooling", "need_pos")),
             type(facts.weight),
-            facts.weight.shape,
+            facts.weight.shape[1],
             facts.weight.dtype,
             table.optimizer,
             table.cache,
-            side_buffers(facts),
+            table.side,
             getattr(table.offers[0], "has_feature_processor", False),
             getattr(table.offers[0], "stash_weights", False),
             repr(replace(facts.constraint, feature_names=None)),
@@ -153,7 +148,8 @@ class DefaultEstimators(EnumeratorEstimators):
         ]
         firsts = dict(zip(reversed(keys), reversed(variants), strict=True))
         offers = {key: self._unpriced_offer(variant) for key, variant in firsts.items()}
-        self.model.enumerator.estimate_sizes(list(offers.values()))
+        if offers:
+            self.model.enumerator.estimate_sizes(list(offers.values()))
         priced = {}
         for key, offer in offers.items():
             by_size = {tuple(shard.size): shard for shard in offer.shards}

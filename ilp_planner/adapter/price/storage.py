@@ -10,7 +10,6 @@ from torchrec.distributed.types import get_tensor_size_bytes
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.kernels import CacheSettings
 from ilp_planner.adapter.read.model import Model, ModelTable
-from ilp_planner.adapter.read.side_buffers import SideBuffers
 
 CACHED = "fused_uvm_caching"
 _OFFLOADED = ("fused_uvm", CACHED)
@@ -71,6 +70,19 @@ def _state_that_torchrec_expects(
     return max(0, cached - in_hbm), max(0, math.ceil(expected) - in_ddr)
 
 
+def held_bytes(
+    table: ModelTable, kernel: str, size: tuple[int, int], factor: float | None, model: Model
+) -> tuple[int, int]:
+    """Returns the HBM and the DDR that are planned for a fused shard, without a step's buffers."""
+    hbm, ddr = allocated_bytes(table, kernel, size, factor)
+    if model.topology.compute_device == "cpu":
+        return 0, hbm + ddr
+    if kernel in _OFFLOADED and keeps_torchrecs_count(model, table):
+        spare_hbm, spare_ddr = _state_that_torchrec_expects(table, size, factor)
+        return hbm + spare_hbm, ddr + spare_ddr
+    return hbm, ddr
+
+
 def corrected_storage(
     priced: tuple[int, int, int],
     table: ModelTable,
@@ -83,11 +95,11 @@ def corrected_storage(
     (hbm, ddr, ssd), kernel, weight = priced, offer.compute_kernel, table.facts.weight
     table_bytes = get_tensor_size_bytes(weight)
     counted = compat.counted_bytes(table_bytes, weight, size, None)
-    real_hbm, real_ddr = allocated_bytes(table, kernel, size, factor)
+    real_hbm, real_ddr = held_bytes(table, kernel, size, factor, model)
     if kernel == "key_value":
         return hbm, ddr, max(0, ssd - counted) + real_hbm + real_ddr if ssd else 0
     if model.topology.compute_device == "cpu":
-        return hbm, max(0, ddr - counted) + real_hbm + real_ddr, ssd
+        return hbm, max(0, ddr - counted) + real_ddr, ssd
     if kernel not in _OFFLOADED:
         return max(0, hbm - counted) + real_hbm, ddr + real_ddr, ssd
     counted_hbm = 0
@@ -97,15 +109,11 @@ def corrected_storage(
         )
         share = offer.cache_load_factor or sharders_own or UVM_CACHING_RATIO
         counted_hbm = compat.counted_bytes(round(table_bytes * share), weight, size, share)
-    if keeps_torchrecs_count(model, table):
-        spare_hbm, spare_ddr = _state_that_torchrec_expects(table, size, factor)
-        real_hbm, real_ddr = real_hbm + spare_hbm, real_ddr + spare_ddr
     return max(0, hbm - counted_hbm) + real_hbm, max(0, ddr - counted) + real_ddr, ssd
 
 
 def with_side_buffers(
     priced: tuple[int, int, int],
-    side: SideBuffers,
     table: ModelTable,
     offer: ShardingOption,
     rows: int,
@@ -116,5 +124,6 @@ def with_side_buffers(
     own = sum(table.offers[0].input_lengths)
     ids = table.demand.ids * (sum(offer.input_lengths) / own if own else 1)
     share = model.topology.world_size * rows / table.facts.weight.shape[0]
+    side = table.side
     extra, (hbm, ddr, ssd) = math.ceil(rows * side.row_bytes + ids * share * side.id_bytes), priced
     return (hbm, ddr + extra, ssd) if model.device == "cpu" else (hbm + extra, ddr, ssd)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torchrec.distributed.planner.types import ShardingOption, Topology
@@ -14,6 +15,7 @@ from ilp_planner.adapter.read.inputs import ModelInputs, after_reservation
 from ilp_planner.adapter.read.kernels import CacheSettings, cache_settings
 from ilp_planner.adapter.read.offers import list_offers
 from ilp_planner.adapter.read.optimizers import OptimizerState, optimizer_state
+from ilp_planner.adapter.read.side_buffers import SideBuffers, side_buffers
 from ilp_planner.adapter.read.tables import (
     TableFacts,
     TableKey,
@@ -48,6 +50,10 @@ class ModelTable:
     notes: tuple[str, ...] = ()
     in_pods: bool = False
     demand: Demand = NO_DEMAND
+
+    @cached_property
+    def side(self) -> SideBuffers:
+        return side_buffers(self.facts)
 
     @property
     def could_dedup(self) -> bool:

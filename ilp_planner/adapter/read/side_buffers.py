@@ -19,6 +19,9 @@ class SideBuffers:
     id_bytes: float = 0.0
 
 
+NO_SIDE_BUFFERS = SideBuffers()
+
+
 def side_buffers(table: TableFacts) -> SideBuffers:
     rows = table.weight.shape[0]
     unpruned = compat.unpruned_rows(table.module).get(table.name, rows)
