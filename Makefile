@@ -7,7 +7,7 @@ READY := .venv/.ready
 setup: $(READY)
 
 # TorchRec goes in without its dependencies, since fbgemm-gpu needs an NVIDIA driver to import.
-$(READY): pyproject.toml setup.py Makefile ilp_planner/solver/anneal/moves.c
+$(READY): pyproject.toml setup.py Makefile $(wildcard ilp_planner/solver/compiled/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 fbgemm-gpu-cpu==1.8.0 tensordict torchmetrics==1.0.3 \
 		tqdm pyre-extensions --editable '.[dev]'

@@ -1,4 +1,4 @@
-"""Compiles the annealer's moves. Everything else about the package is in pyproject.toml."""
+"""Compiles the solver's inner loops. Everything else about the package is in pyproject.toml."""
 
 import sys
 from pathlib import Path
@@ -7,6 +7,7 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
+FOLDER = "ilp_planner/solver/compiled"
 # No fused multiply-add, and no instruction that only this CPU has: plans must repeat everywhere.
 FLAGS = ["-shared", "-s", "-O3", "-ffp-contract=off", "-mcpu=baseline"]
 
@@ -32,7 +33,10 @@ class ForEveryPython(bdist_wheel):
 
 
 # If the build fails, the package still installs and plans. `ilp-planner doctor` then says so.
-moves = Extension(
-    "ilp_planner.solver.anneal._moves", ["ilp_planner/solver/anneal/moves.c"], optional=True
+library = Extension(
+    "ilp_planner.solver.compiled._library",
+    sources=[f"{FOLDER}/moves.c", f"{FOLDER}/branches.c"],
+    depends=[f"{FOLDER}/common.h"],
+    optional=True,
 )
-setup(ext_modules=[moves], cmdclass={"build_ext": BuildWithZig, "bdist_wheel": ForEveryPython})
+setup(ext_modules=[library], cmdclass={"build_ext": BuildWithZig, "bdist_wheel": ForEveryPython})

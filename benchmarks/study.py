@@ -24,6 +24,8 @@ from ilp_planner.problem.data import Plan
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.variations import first_goal_only
 from ilp_planner.report.plots import COLOURS
+from ilp_planner.solver.anneal import annealer
+from ilp_planner.solver.bound import exhaustive
 from ilp_planner.solver.bound.prover import Prover
 from ilp_planner.solver.improve.local_search import LocalSearch
 from ilp_planner.solver.improve.outliner import Outliner
@@ -47,6 +49,8 @@ ABLATIONS: dict[str, Callable[[], Any]] = {
     "the first plan only": lambda: patch.object(Stage, "search", lambda *_, **__: None),
     "no option placed": lambda: patch.object(Prover, "_place_more", lambda *_: False),
     "no tree for the bound": lambda: patch.object(Stage, "_grow_tree", lambda *_: None),
+    "no exhaustive search": lambda: patch.object(exhaustive, "compiled", lambda: None),
+    "no annealing": lambda: patch.object(annealer, "compiled", lambda: None),
     "no outlines": lambda: patch.object(Outliner, "_add", lambda *_: None),
     "no cuts in CP-SAT": lambda: patch.object(run, "CUTS", ()),
     "no local search": lambda: patch.object(

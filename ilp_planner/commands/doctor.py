@@ -22,7 +22,7 @@ _PACKAGES = (
     "torch-npu",
 )
 _SOLVE = "from ilp_planner import Problem, solve; solve(Problem.from_arrays([[1]], [[1]], [1]))"
-_ANNEAL = "from ilp_planner.solver.anneal import library; assert library.compiled_moves()"
+_LOAD_COMPILED = "from ilp_planner.solver.compiled import library; assert library.compiled()"
 _PLAN = (
     "from ilp_planner import Setup, plan_tables\n"
     "from ilp_planner.files.tablelist import TableSpec\n"
@@ -99,8 +99,10 @@ def doctor() -> Checkup:
     problems += [f"Planning a TorchRec model fails: {planning}"] if planning else []
     fixes = ["pip install --upgrade ortools numpy protobuf"] if solving else []
     fixes += install_advice().splitlines() if planning else []
-    if not solving and _failure(_ANNEAL):
-        problems.append("The compiled annealer is missing, so plans may be a few percent slower.")
+    if not solving and _failure(_LOAD_COMPILED):
+        problems.append(
+            "The solver's compiled part is missing, so its plans and bounds are weaker."
+        )
         fixes.append("pip install --force-reinstall --no-deps <the checkout or URL of ilp-planner>")
     problems += known_conflicts(found, not planning)
     return Checkup(found, not solving, not planning, tuple(problems), tuple(fixes))

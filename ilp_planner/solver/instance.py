@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ilp_planner.problem.arrays import Floats, Ints
+from ilp_planner.problem.arrays import Floats, Ints, Mask
 from ilp_planner.problem.data import Placement, Plan, Problem
 from ilp_planner.problem.goals import GOALS, Goal
 from ilp_planner.problem.layouts import needs_distinct_ranks
@@ -176,6 +176,14 @@ class Instance:
         """With one term and no charges, it does not matter which collectives a plan uses."""
         return bool(self.terms[self.goal].sum() > 1 or len(self.charges))
 
+    def limited_room(self, margin: float) -> Floats:
+        """Returns `room`, with no term of a limited goal above its limit times the margin."""
+        room = self.room.copy()
+        for goal, most in self.limits.items():
+            is_term = self.terms[goal] > 0
+            room[is_term] = np.minimum(room[is_term], most * margin)
+        return room
+
     def host_sums(self, per_rank: Floats) -> Floats:
         """Returns, for each rank, the sum over its host."""
         return np.bincount(self.hosts, per_rank)[self.hosts].astype(float)
@@ -189,6 +197,10 @@ class Instance:
 
     def most_by_group(self, per_option: Floats) -> Floats:
         return np.maximum.reduceat(per_option, self.group_firsts[:-1])
+
+    def covers_all(self, usable: Mask) -> bool:
+        """Whether every table is left an option."""
+        return bool(np.logical_or.reduceat(usable, self.group_firsts[:-1]).all())
 
     def options_of(self, group: int) -> range:
         return range(self.group_firsts[group], self.group_firsts[group + 1])

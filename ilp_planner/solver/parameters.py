@@ -19,6 +19,7 @@ class WorkRates:
     annealing_table: float = 4e-5  # This is to set a table up, and to read its place back.
     annealing_load: float = 1.6e-9
     annealing_try: float = 5.5e-8
+    branching_load: float = 1.3e-9
     lp_coefficient: float = 3e-6
     lp_iteration_option: float = 1e-9
     node: float = 5e-4  # An entry is a coefficient of the node's linear program.
@@ -134,10 +135,9 @@ class StageParameters:
     # A model by hosts proves nothing until it is solved, and starts afresh in each round.
     host_round_growth: float = 2.5
     most_host_round_share: float = 0.5
-    # The prover gives up its thread after a round in which it closed less than this share of the
-    # gap, if the options times the ranks are more than this.
-    least_proving_gain: float = 0.02
-    most_patient_places: int = 8000
+    least_gain: float = 0.02  # A worker has stalled if a round closes less of the gap than this.
+    most_patient_places: int = 8000  # A model is large if its options times the ranks are more.
+    exhaustive_shares: tuple[float, float] = (0.5, 0.85)  # The second holds after a stall.
     models_per_round: float = 2.5  # A round is long enough to build a model this many times.
 
 
@@ -170,6 +170,22 @@ class TreeParameters:
     cut_factors: tuple[float, ...] = (1.2, 1.6, 2.2, 3, 5, 9, 20, 60)
     most_cuts: int = 40
     most_cells: int = 5_000_000  # The open nodes hold at most so many variables in all.
+
+
+@dataclass(frozen=True)
+class ExhaustiveParameters:
+    """Which problems are searched exhaustively, what is asked, and how room is measured."""
+
+    most_tables: int = 32
+    most_ranks: int = 32
+    # Each question lies a step above the bound, as a share of the cost. An easy one doubles that.
+    first_step: float = 0.02
+    least_step: float = 0.01
+    easy_work: float = 0.015
+    gap_share: float = 0.25  # After a plan, it asks for one that is this share of the gap cheaper.
+    call_work: float = 0.005  # The deadline and Ctrl-C are heeded between calls.
+    least_price: float = 0.1  # The first capacity is worth at least this share of the cost.
+    price_factors: tuple[float, ...] = (0.25, 0.5, 1, 2, 4)
 
 
 @dataclass(frozen=True)
@@ -336,6 +352,7 @@ class SolverParameters:
     stage: StageParameters = StageParameters()
     model: ModelParameters = ModelParameters()
     tree: TreeParameters = TreeParameters()
+    exhaustive: ExhaustiveParameters = ExhaustiveParameters()
     prover: ProverParameters = ProverParameters()
     improver: ImproverParameters = ImproverParameters()
     outliner: OutlinerParameters = OutlinerParameters()

@@ -3,8 +3,6 @@
 import math
 import random
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +11,6 @@ from ilp_planner.problem.data import Plan
 from ilp_planner.problem.result import check_bound
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.solver.bound.program import root_work
-from ilp_planner.solver.bound.prover import Prover
 from ilp_planner.solver.bound.relaxation import (
     Relaxation,
     relax,
@@ -21,13 +18,14 @@ from ilp_planner.solver.bound.relaxation import (
     without_misfits,
 )
 from ilp_planner.solver.bound.tree import Tree
-from ilp_planner.solver.improve.improver import Improver, RoundStart
+from ilp_planner.solver.improve.improver import RoundStart
 from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
 from ilp_planner.solver.instance import ROUNDING, Instance
-from ilp_planner.solver.model.run import ModelResult, building_work
+from ilp_planner.solver.model.run import building_work
 from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import Patience, SolverParameters
-from ilp_planner.solver.stopping import StoppingRule, side_by_side
+from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.solver.workers import Asked, Workers
 
 _LEAST_GAP = 1e-7
 """The model's integer steps cannot prove a narrower gap."""
@@ -35,8 +33,6 @@ _LEAST_GAP = 1e-7
 
 class Stage:
     """Holds the best plan and the bound for one instance.
-
-    The two threads share nothing during a round, so the order in which they run cannot matter.
 
     Attributes:
         impossible: It is proved that the instance has no plan.
@@ -57,12 +53,10 @@ class Stage:
         self.cost, self.bound, self.impossible = math.inf, 0.0, False
         self._relaxation = self._without_capacities = without_capacities(instance)
         self._relaxed_at = math.inf
-        self._prover = Prover(instance, options, parameters)
-        self._improver = Improver(instance, options.seed, parameters)
+        self._workers = Workers(instance, options, parameters)
+        self._improver = self._workers.improver
         self._tree: Tree | None = None
-        self._tree_work, self._is_prover_stalled = 0.0, False
-        self._solutions: list[ModelResult] = []
-        self._round_work, self._has_run = self._tuning.first_round_work, False
+        self._tree_work, self._round_work = 0.0, self._tuning.first_round_work
         for plan in starts:
             self._offer(Packing.of(instance, instance.to_choices(plan)))
 
@@ -176,7 +170,7 @@ class Stage:
         """Plans that cost more than the ceiling were not searched, so the bound stops there."""
         if self.best:
             check_bound(self.instance.goal, self.cost, bound)
-        self.bound = self._prover.bound = min(max(self.bound, bound), self._ceiling())
+        self.bound = min(max(self.bound, bound), self._ceiling())
 
     def is_within(self, gap: float) -> bool:
         return bool(self.best) and self.cost * (1 - max(gap, _LEAST_GAP)) <= self.bound
@@ -212,7 +206,7 @@ class Stage:
                 return
             if stop.work_left > 0 and not self.is_within(gap):
                 self._run_round(gap, target, given, stop)
-            if self._prover.by_hosts:
+            if self._workers.prover.by_hosts:
                 growth, share = tuning.host_round_growth, tuning.most_host_round_share
             self._round_work = min(work * growth, max(work, stop.work * share))
             self._on_round(self)
@@ -221,38 +215,14 @@ class Stage:
                 if patience.is_over(gaps, stop.work):
                     return
 
-    def _should_polish(self) -> bool:
-        """Whether the prover's thread is better spent on the best plan."""
-        if not (self._is_prover_stalled and self.best):
-            return False
-        options = self._relaxation.worth_having(self.instance, self.cost).sum()
-        is_large = options * self.instance.world > self._tuning.most_patient_places
-        return bool(is_large and self._improver.annealer.free_tables(self.best))
-
     def _run_round(self, gap: float, target: float, work: float, stop: StoppingRule) -> None:
-        """Each thread gets `work`, and the round counts as much as the busier one did."""
-        prover, improver, ceiling = self._prover, self._improver, self._ceiling()
-        wanted, polishes = self._wanted(gap), self._should_polish()
-        enough = max(target, self.bound / (1 - gap))
-        known = RoundStart(
-            self.best, self._solutions, self._relaxation, prover.placed, self.bound, enough, ceiling
-        )
-        first, second = (StoppingRule(work, stop.deadline, stop.rates) for _ in range(2))
-        jobs: list[Callable[[], Any]] = [
-            partial(improver.polish, known, first)
-            if polishes
-            else partial(prover.run, self._worth_having, wanted, gap, first)
-        ]
-        if self._has_run or self.instance.is_a_sum:
-            jobs.append(partial(improver.run, known, second))
-        packings = side_by_side(jobs, stop.deadline)
-        self._has_run, self._solutions = True, [] if polishes else packings.pop(0)
-        self.impossible = prover.refuted and not self.best
-        if self.best:
-            least = (ceiling - self.bound) * self._tuning.least_proving_gain
-            self._is_prover_stalled = prover.bound <= self.bound + least
+        workers, wanted = self._workers, self._wanted(gap)
+        costs = self.bound, max(target, self.bound / (1 - gap)), self._ceiling()
+        found = self.best, workers.solutions, self._relaxation, workers.prover.placed
+        asked = Asked(wanted, gap, self._worth_having)
+        packings = workers.run_round(RoundStart(*found, *costs), asked, work, stop)
+        self.impossible = workers.refuted and not self.best
         for packing in packings:
             self._offer(packing)
-        is_whole = prover.refuted and not polishes and not self.instance.goal.is_time
-        self.raise_bound(math.floor(wanted) + 1 if is_whole else prover.bound)
-        stop.count(max(stop.rates.least_step, first.work_done, second.work_done))
+        is_whole = workers.refuted and not self.instance.goal.is_time
+        self.raise_bound(math.floor(wanted) + 1 if is_whole else workers.bound)

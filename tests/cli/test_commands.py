@@ -231,7 +231,7 @@ def test_without_torch_saved_files_work_and_planning_gives_the_install_commands(
 
 def test_doctor_tries_the_install_and_knows_the_common_conflicts():
     checkup = data_of("doctor")
-    assert checkup["ok"] and not any("annealer" in problem for problem in checkup["problems"])
+    assert checkup["ok"] and not any("compiled" in problem for problem in checkup["problems"])
     versions = {
         "torch": "2.9.0",
         "fbgemm-gpu": "1.8.0",

@@ -86,7 +86,7 @@ def test_it_ends_at_a_cost_that_is_enough_and_at_the_deadline():
 
 
 def test_a_checkout_that_is_not_built_still_plans(monkeypatch):
-    monkeypatch.setattr(annealer, "compiled_moves", lambda: None)
+    monkeypatch.setattr(annealer, "compiled", lambda: None)
     start = piled([3, 3, 2, 2, 2], hbm=(6, 6))
     assert cooled(start) is None
     assert solve_with_work(start.instance.problem, 1).objective_ms == 6

@@ -1,5 +1,6 @@
 import dataclasses
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -40,7 +41,8 @@ def test_a_whole_table_stands_on_the_floor_of_its_host():
     assert bound_of(given, 20) == pytest.approx(4, rel=1e-3)
     assert bound_of(given, 20, by_hosts=True) == pytest.approx(5, rel=1e-3)
     prover = Prover(instance := instance_of(given), SolverOptions(), DEFAULT_PARAMETERS)
-    prover.run(relax(instance, StoppingRule(1)), 4.9, 0.001, StoppingRule(1))
+    worth_having = partial(relax(instance, StoppingRule(1)).worth_having, instance)
+    prover.run(worth_having, 4.9, 0.001, StoppingRule(1))
     assert prover.by_hosts and prover.refuted
 
 

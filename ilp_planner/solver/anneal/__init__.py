@@ -1,1 +1,1 @@
-"""Simulated annealing over options and slots. Its inner loop is compiled from moves.c."""
+"""Simulated annealing over options and slots. Its inner loop is compiled/moves.c."""

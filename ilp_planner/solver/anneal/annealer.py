@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats
-from ilp_planner.solver.anneal.library import SETTINGS, State, compiled_moves
 from ilp_planner.solver.anneal.state import Translator
+from ilp_planner.solver.compiled.library import SETTINGS, State, compiled
 from ilp_planner.solver.instance import Instance
 from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import AnnealerParameters
@@ -27,7 +27,7 @@ class Annealer:
 
     def free_tables(self, packing: Packing) -> int:
         """Returns how many of the packing's tables it can move."""
-        if compiled_moves() is None or not self._translator.is_possible:
+        if compiled() is None or not self._translator.is_possible:
             return 0
         return len(self._translator.free_tables(packing))
 
@@ -44,7 +44,7 @@ class Annealer:
         It uses all of the work, unless it gets below a cost of `enough`.
         """
         instance, tuning, rates = self._instance, self._tuning, stop.rates
-        cost, moves, tables = packing.cost(), compiled_moves(), len(packing.option)
+        cost, moves, tables = packing.cost(), compiled(), len(packing.option)
         if not (moves and cost > 0 and self.free_tables(packing)) or stop.is_met():
             return None
         run = self._translator.start(packing, regret, cost)

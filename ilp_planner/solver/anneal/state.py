@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Ints, Mask
-from ilp_planner.solver.anneal.library import LIFTED_FIELDS, MOST_LOADS, PIECE_FIELDS, SLOT, State
+from ilp_planner.solver.compiled.library import LIFTED_FIELDS, MOST_LOADS, PIECE_FIELDS, SLOT, State
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.options import GroupOption
 from ilp_planner.solver.packing import Packing
@@ -37,10 +37,7 @@ class Translator:
     """
 
     def __init__(self, instance: Instance) -> None:
-        self._instance, self._room = instance, instance.room.copy()
-        for goal, most in instance.limits.items():
-            loads = instance.term_numbers[goal][0]
-            self._room[loads] = np.minimum(self._room[loads], most * (1 + ROUNDING / 20))
+        self._instance, self._room = instance, instance.limited_room(1 + ROUNDING / 20)
         minimised, terms = instance.term_numbers[instance.goal]
         self._limited = np.flatnonzero(np.isfinite(self._room).all(axis=1))
         self._columns = np.concatenate([minimised, self._limited])

@@ -1,7 +1,7 @@
 """Turns the model's solutions into plans, and makes the best plan better."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from ilp_planner.solver.anneal.annealer import Annealer
 from ilp_planner.solver.bound.relaxation import Relaxation, relax
 from ilp_planner.solver.improve.local_search import LocalSearch
 from ilp_planner.solver.improve.outliner import Outliner
-from ilp_planner.solver.improve.restrictions import covers_all, up_to
+from ilp_planner.solver.improve.restrictions import up_to
 from ilp_planner.solver.instance import Instance
 from ilp_planner.solver.model.hosts import suits_hosts
 from ilp_planner.solver.model.run import SEEDS, STRATEGIES, WITHOUT_LP, ModelResult, solve_model
 from ilp_planner.solver.model.scope import ModelScope
+from ilp_planner.solver.options import PartialPlan
 from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import SolverParameters
 from ilp_planner.solver.stopping import StoppingRule
@@ -73,6 +74,13 @@ class Improver:
         if known.best:
             local.best, local.cost = known.best, known.ceiling
         return local
+
+    def with_plan(self, known: RoundStart, plan: PartialPlan, stop: StoppingRule) -> RoundStart:
+        """Returns what is known with this plan, if that is valid and cheaper."""
+        local = self._local_search(known, self._rng)
+        if packing := local.complete(plan, known.ceiling, stop):
+            local.offer(packing, stop)
+        return replace(known, best=local.best, ceiling=min(known.ceiling, local.cost))
 
     def polish(self, known: RoundStart, stop: StoppingRule) -> Packing | None:
         """Only searches on from the best plan. Another thread may `run` at the same time."""
@@ -180,7 +188,7 @@ class Improver:
         usable &= self._with_topics_settled(local.best) & self._without_a_charge(local.best)
         size = instance.piece_sizes(most_cost)
         usable = up_to(instance, rng.choice(tuning.most_sizes), usable, size)
-        if not covers_all(instance, usable):
+        if not instance.covers_all(usable):
             return
         if usable.sum() > len(instance.groups) + tuning.spare_options:
             usable = self._most_promising(

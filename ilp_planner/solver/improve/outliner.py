@@ -15,7 +15,6 @@ from ilp_planner.solver.bound.program import root_work
 from ilp_planner.solver.bound.tree import Outline, Tree
 from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
 from ilp_planner.solver.improve.restrictions import (
-    covers_all,
     in_one_collective,
     over_whole_hosts,
     up_to,
@@ -91,7 +90,7 @@ class Outliner:
         instance, parameters = self._instance, self._parameters
         stop.count_array_calls(40, len(usable))
         is_too_large = root_work(instance, usable, stop.rates) > stop.work
-        if is_too_large or not covers_all(instance, usable):
+        if is_too_large or not instance.covers_all(usable):
             return None
         step = stop.step(self._tuning.tree_work + self._tuning.tree_work_per_option * usable.sum())
         tree = Tree(instance, usable, ceiling, parameters.tree, step, fill)

@@ -9,11 +9,6 @@ from ilp_planner.solver.instance import Instance
 _SAME_SIZE = 1.01
 
 
-def covers_all(instance: Instance, usable: Mask) -> bool:
-    """Whether every table is left an option."""
-    return bool(np.logical_or.reduceat(usable, instance.group_firsts[:-1]).all())
-
-
 def up_to(instance: Instance, most: float, usable: Mask, size: Floats) -> Mask:
     """Rules out the options above this size, but no group's smallest."""
     least = instance.least_by_group(np.where(usable, size, np.inf))

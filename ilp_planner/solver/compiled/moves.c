@@ -1,19 +1,16 @@
-/* The annealer's moves. library.py calls `anneal`, and has the same `State`, field for field.
+/* The annealer's moves. anneal/annealer.py calls them.
 
 A load is either part of a term of the goal, or has a capacity. The energy is
 
     sum over terms of min over H of (H + sum over its loads and ranks of (load - H)+^2 / (2 softness))
         + sum over capacities and ranks of weight * (load - room)+
 
-The first part is a maximum that also feels the ranks just below the highest. Only IEEE arithmetic
-is used, in a fixed order, so that every machine takes the same steps. Nothing is allocated here.
+The first part is a maximum that also feels the ranks just below the highest.
 */
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "common.h"
 
-enum { MOST_CHANGED = 3, MOST_CLEARED = 4, MOST_LOADS = 64 };
-#define EACH(i, count) for (int64_t i = 0; i < (count); i++)
+enum { MOST_CHANGED = 3, MOST_CLEARED = 4 };
 
 /* A piece starts `skip` shards into a run, and has a shard on each of `span` ranks. */
 typedef struct { int64_t run, skip, span, slot; } Piece;
@@ -54,9 +51,6 @@ typedef struct {
     double lid[MOST_LOADS], knee[MOST_LOADS], curve[MOST_LOADS], overflow[MOST_LOADS];
     double energy;
 } Ceilings;
-
-static double larger(double a, double b) { return a > b ? a : b; }
-static double smaller(double a, double b) { return a < b ? a : b; }
 
 /* This is Marsaglia's xorshift. It returns a number in [0, 1). */
 static double uniform(State *s) {
@@ -368,7 +362,7 @@ static void rebuild(State *s, Ceilings *c) {
     c->energy = energy;
 }
 
-/* ---- What library.py calls ---- */
+/* ---- What Python calls ---- */
 
 /* Fills in the pieces, of which only the slots are given. */
 void prepare(State *s) { EACH(table, s->tables) cut_pieces(s, table); }
