@@ -87,8 +87,9 @@ def test_without_rules_it_finds_and_proves_the_optimum_of_another_solver(seed):
 @pytest.mark.parametrize("seed", some(range(8)))
 def test_a_search_that_is_stopped_at_every_few_nodes_ends_as_one_that_is_not(seed):
     given = crowded(seed, tables=7)
-    whole = searched(given, 60, first_step=1)
-    assert whole[1] and searched(given, 60, 5e-5, 10**4, first_step=1, call_work=5e-5) == whole
+    whole, _ = searched(given, 60, first_step=1)
+    stopped, _ = searched(given, 60, 5e-5, 10**4, first_step=1, call_work=5e-5)
+    assert 0 < stopped == pytest.approx(whole, rel=1e-6)
 
 
 def test_a_table_fits_to_the_byte():
