@@ -75,8 +75,9 @@ def plan_model(request: Request, search: Search, hooks: Hooks = NO_HOOKS) -> Pla
             report(planned, log)
     log.report("done", result.goal, *cost_and_bound(planned.result))
     warn_of_risks(catalog.model, planned.result)
-    problem = replace(problem, device=model.device)
-    warn_of_doubts(request.profile, problem, (option.compute_kernel for option in planned.options))
+    if request.profile:
+        kernels = (option.compute_kernel for option in planned.options)
+        warn_of_doubts(request.profile, replace(problem, device=model.device), kernels)
     validation.warn_of_critical_path(planned.result)
     warn_of_dedup(catalog, planned.result)
     final = log.added_to(planned.result)

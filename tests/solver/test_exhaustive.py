@@ -98,3 +98,13 @@ def test_a_table_fits_to_the_byte():
     for room, best in (2 * size, 2), (2 * size - 1, 10):
         given = problem(options, hbm=(room, room), objective=FIRST_GOAL_ONLY)
         assert searched(given, 20)[0] == pytest.approx(best, rel=1e-5)
+
+
+def test_it_stops_amid_the_shards_of_one_table():
+    """Every rank must take one shard, and there are 2^32 ways to leave some out."""
+    options = {"wide": [option("column_wise", hbm=6000, shards=32)], "late": [option(hbm=5000)]}
+    instance = instance_of(problem(options, hbm=range(10000, 10032), objective=FIRST_GOAL_ONLY))
+    search, stop = Exhaustive(instance, ExhaustiveParameters(first_step=1)), StoppingRule(0.01)
+    every = np.ones(len(instance.options), dtype=bool)
+    assert not search.run(lambda _: every, without_capacities(instance), 9, 0.001, stop)
+    assert search.bound == 0 and stop.work_done < 0.02

@@ -107,7 +107,8 @@ class Translator:
         return Run(State(arrays, **sizes), packing, tables)
 
     def free_tables(self, packing: Packing) -> Ints:
-        is_free = self._is_plain[packing.option]
+        """Returns none if a need is unmet, since no move could make such a packing valid."""
+        is_free = self._is_plain[packing.option] & (not packing.ties.unmet_needs())
         is_free[list(self._instance.rules.ruled)] = False
         if needed := {need for need, count in packing.ties.needed.items() if count} - {None}:
             is_free &= [

@@ -11,7 +11,7 @@ from ilp_planner.problem.arrays import Mask
 from ilp_planner.solver.bound.question import Question
 from ilp_planner.solver.bound.relaxation import Relaxation
 from ilp_planner.solver.compiled.library import MOST_LOADS, compiled
-from ilp_planner.solver.instance import ROUNDING, Instance
+from ilp_planner.solver.instance import Instance
 from ilp_planner.solver.options import PartialPlan
 from ilp_planner.solver.parameters import ExhaustiveParameters
 from ilp_planner.solver.stopping import StoppingRule
@@ -47,7 +47,7 @@ class Exhaustive:
         instance, tuning, found = self._instance, self._tuning, None
         while self.can_gain and self.bound < wanted and not stop.is_met():
             question = self._question
-            if question is None or question.most * question.branches.most <= self.bound:
+            if question is None or question.cost <= self.bound:
                 most = min(wanted, self.bound + wanted * self._step)
                 usable = worth_having(most)
                 stop.count(stop.rates.least_step + stop.rates.option_set_up * usable.sum())
@@ -56,15 +56,14 @@ class Exhaustive:
                     continue
                 question = self._question = Question(instance, usable, relaxation, most, tuning)
                 question.branches.share_wanted = 1 - gap * tuning.gap_share
-            question.branches.most = min(
-                question.branches.most, wanted / question.most * (1 + ROUNDING)
-            )
-            is_answered = self._search(question, stop)
-            found = question.found()
+            question.lower_to(wanted)
+            is_answered, found = self._search(question, stop), question.found()
             if is_answered:
-                proved = question.most * min(1, question.branches.most)
-                self._question, self.can_gain = None, proved > self.bound
-                self.bound = max(self.bound, proved)
+                # It proves nothing new only if the easier problem has a plan at the bound.
+                self._question, self.can_gain = None, question.cost > self.bound
+                self.bound = max(self.bound, question.cost)
+                if found:
+                    break
                 is_easy = question.branches.touched * stop.rates.branching_load < tuning.easy_work
                 self._step = max(self._step * (2 if is_easy else 0.5), tuning.least_step)
         return found

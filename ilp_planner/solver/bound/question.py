@@ -30,7 +30,7 @@ class Question:
         most: float,
         parameters: ExhaustiveParameters,
     ) -> None:
-        self.most, world, tables = most, instance.world, len(instance.group_of)
+        self._unit, world, tables = most, instance.world, len(instance.group_of)
         ranked = np.flatnonzero(usable)[np.argsort(relaxation.regret[usable], kind="stable")]
         choices = [ranked[instance.option_groups[ranked] == group] for group in instance.group_of]
         self._options = chosen = np.concatenate(choices)
@@ -43,6 +43,7 @@ class Question:
         load = _rounded(np.minimum.reduceat(instance.rows, instance.firsts)[chosen], columns)
         base = _rounded(instance.base[chosen], columns)
         total = load * (self._counts * spans)[:, None] + base * world
+        # The relaxation's price for the whole of each capacity, as a share of the cost.
         prices = (relaxation.weights * (capacities > 0)).sum(axis=1) / capacities.max(axis=1) / most
         measures = _measures(terms, prices, parameters)
         path = np.zeros(tables * (2 + self._counts.max()), dtype=int)
@@ -76,6 +77,14 @@ class Question:
         host = instance.host if instance.in_blocks[chosen].any() else 1
         costs = {"most": 1 + ROUNDING, "found_cost": np.inf}
         self.branches = Branches(arrays, **sizes, host=host, measures=measures.shape[1], **costs)
+
+    @property
+    def cost(self) -> float:
+        """The cost that it now asks about. Each plan that the search meets lowers it."""
+        return self._unit * min(1, self.branches.most)
+
+    def lower_to(self, cost: float) -> None:
+        self.branches.most = min(self.branches.most, cost / self._unit * (1 + ROUNDING))
 
     def found(self) -> PartialPlan | None:
         """Returns the cheapest plan that the search has met. It may break what was left out."""
@@ -123,6 +132,7 @@ def _measures(terms: int, prices: Floats, parameters: ExhaustiveParameters) -> F
     each = np.eye(terms + len(prices))
     time = each[:terms].sum(axis=0)
     memory = np.concatenate([np.zeros(terms), prices])
+    # The first capacity, if there is any, is worth something even where the totals leave room.
     memory[terms : terms + 1] = np.maximum(prices[:1], parameters.least_price)
     times = [time, *(time - one for one in each[:terms] if terms > 1)]
     mixed = [some + memory * factor for some, factor in product(times, parameters.price_factors)]

@@ -24,7 +24,10 @@ typedef struct {
     const double *needs, *weights;
     /* The plan so far. `height` is [rank, load], less the room. Every rank also bears `floor`. */
     double *height, *floor;
-    int64_t *is_placed, *payers, *least_choice, *dropped_at;
+    int64_t *is_placed, *payers, *least_choice;
+    /* The depth at which each choice was dropped, or `tables` if it was not. A node trusts only what
+       its ancestors dropped, which is at a lesser depth, so nothing needs to be undone. */
+    int64_t *dropped_at;
     /* A table, its choice, and the slot of each piece, and so on for the next table. `path` is the
        node that the search is at, and `found` is the last whole plan that it met. */
     int64_t *path, *found;
@@ -156,8 +159,9 @@ static bool are_equal(const Branches *b, int64_t one, int64_t other, int64_t spa
 }
 
 /* Whether an earlier slot, from `first` on, leads to the same plans but for the names of ranks. */
-static bool has_twin(const Branches *b, int64_t first, int64_t slot, int64_t span) {
+static bool has_twin(Branches *b, int64_t first, int64_t slot, int64_t span) {
     int64_t host = b->host;
+    b->touched += slot - first;
     for (int64_t other = first; other < slot; other++) {
         if (!are_equal(b, other, slot, span)) continue;
         if (span > 1 || host == 1 || other / host == slot / host) return true;
@@ -193,12 +197,25 @@ static Place step(Branches *b, Place at, int64_t value) {
     return at;
 }
 
+/* Whether the work is used up. If so, `path` now leads here. A call that resumes follows `path`,
+   skips the branches before it, and does not stop again until it is at least one step further. */
+static bool must_stop(Branches *b, Place *at) {
+    if (!at->resumes && b->touched >= b->until) {
+        b->path_length = at->length;
+        return true;
+    }
+    at->resumes = at->resumes && at->length < b->path_length;
+    return false;
+}
+
 /* Tries each slot from `first` on for the next piece. The pieces are equal, so their slots ascend.
    Like the other steps of the search, it returns false if the work ran out. */
 static bool place_pieces(Branches *b, Place at, int64_t c, int64_t pieces, int64_t first) {
     if (!pieces) return visit(b, at);
+    if (must_stop(b, &at)) return false;
     double tops[MOST_LOADS];
     EACH(d, b->terms) tops[d] = top_of(b, d);
+    b->touched += b->terms * b->ranks;
     for (int64_t slot = at.resumes ? b->path[at.length] : first; slot < b->ranks / b->span[c]; slot++) {
         if (!can_hold(b, c, slot, tops) || has_twin(b, first, slot, b->span[c])) continue;
         shift(b, c, slot, 1);
@@ -237,11 +254,7 @@ static bool place_table(Branches *b, Place at, int64_t table) {
 }
 
 static bool visit(Branches *b, Place at) {
-    if (!at.resumes && b->touched >= b->until) { /* So every call gets at least one node further. */
-        b->path_length = at.length;
-        return false;
-    }
-    at.resumes = at.resumes && at.length < b->path_length;
+    if (must_stop(b, &at)) return false;
     double least_room[MOST_LOADS], slack = find_room(b, least_room);
     b->touched += 100;
     if (slack < 0) return true;
@@ -259,3 +272,5 @@ static bool visit(Branches *b, Place at) {
 
 /* Searches on from `path` until `touched` reaches `until`. Returns whether no branch is left. */
 bool branch(Branches *b) { return visit(b, (Place){0, 0, true}); }
+
+int64_t size_of_branches(void) { return sizeof(Branches); }

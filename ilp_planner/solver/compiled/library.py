@@ -71,10 +71,13 @@ class Branches(_WithArrays):
 
 @cache
 def compiled() -> ctypes.CDLL | None:
-    """Returns None where the package runs from a checkout that `pip install` has not built."""
+    """Returns None in a checkout that was never built, or whose structs have changed since."""
     try:
         library = np.ctypeslib.load_library("_library", Path(__file__).parent)
-    except OSError:
+        sizes = library.size_of_state(), library.size_of_branches()
+    except (OSError, AttributeError):
+        return None
+    if sizes != (ctypes.sizeof(State), ctypes.sizeof(Branches)):
         return None
     library.prepare.argtypes = [ctypes.POINTER(State)]
     library.anneal.argtypes = [ctypes.POINTER(State), ctypes.c_int64, ctypes.c_int64]

@@ -349,6 +349,7 @@ static void rebuild(State *s, Ceilings *c) {
             lift(s, &move, cell);
     int64_t kept_from = move.lifted;
     if (!move.changed || uniform(s) < s->clearing_chance) draw_ranks(s, c, &move), clear_ranks(s, &move);
+    /* The cleared pieces keep their shape for `put_back`, while their loads stay off the ranks. */
     for (int64_t i = kept_from; i < move.lifted; i++) s->pieces[s->lifted[i].index] = s->lifted[i].was;
     EACH(i, move.changed) s->option[move.tables[i]] = move.to[i], cut_pieces(s, move.tables[i]);
     double lid[MOST_LOADS], overflow[MOST_LOADS], energy = c->energy;
@@ -382,3 +383,5 @@ void anneal(State *s, int64_t tried_cost, int64_t until) {
         EACH(i, s->rebuilds) rebuild(s, &c);
     }
 }
+
+int64_t size_of_state(void) { return sizeof(State); }
