@@ -122,6 +122,8 @@ class _Solver:
         stays = tuple(table.stay or Placement(-1, ()) for table in problem.tables)
         plans = [plan for plan in (*starts, stays) if not find_faults(unlimited, plan)]
         are_named = objective.tolerance > 0 or objective.then is not None
+        if self._is_hasty(first) and not are_named:  # TorchRec's estimates add nothing to it.
+            later = [goal for goal in later if not goal.is_time]
         later_share = tuning.sum_later_goals_share if first.easier else tuning.later_goals_share
         later_share = tuning.named_later_goals_share if are_named else later_share
         main = stop.share(1 - later_share if later else 1)
@@ -140,7 +142,6 @@ class _Solver:
             if not are_named:
                 items = len(problem.tables) + len(problem.ranks)
                 work = min(work, tuning.tie_break_work + tuning.tie_break_work_per_item * items)
-                work *= tuning.hasty_tie_break_share if self._is_hasty(first) else 1
             known = [plan, *(start for start in plans if self._meets(start, limits))]
             plan = min(known, key=lambda one: self._value(one, goal))
             plan = self._minimise_later(goal, limits, plan, stop.step(work))

@@ -35,6 +35,7 @@ from ilp_planner.solver.model.run import solve_model
 from ilp_planner.solver.model.scope import ModelScope
 from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import ModelParameters
+from ilp_planner.solver.progress import ProgressLog
 from ilp_planner.solver.search import check, find_plan
 from ilp_planner.solver.stage import Stage
 from ilp_planner.solver.starting import Search
@@ -145,6 +146,13 @@ def test_no_round_is_run_for_the_last_digits_of_a_step(monkeypatch):
     search = Search(StoppingRule(10))
     assert 0 < check(find_plan(demo_problem(), search), search).gap <= 0.005
     assert all(gap > 0.005 for gap in gaps)
+
+
+@pytest.mark.parametrize("then", [None, ["max_rank"]])
+def test_an_estimate_breaks_the_ties_of_a_step_only_if_it_is_named(then):
+    given, seen = replace(demo_problem(), objective=Objective("step_time", then=then)), set()
+    find_plan(given, Search(StoppingRule(0.5), log=ProgressLog(lambda event: seen.add(event.goal))))
+    assert ("max_rank" in seen) == bool(then)
 
 
 def test_a_sharding_type_is_kept_if_its_twins_would_need_more_kernels():
