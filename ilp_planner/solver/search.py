@@ -146,17 +146,18 @@ class _Solver:
             plan = min(known, key=lambda one: self._value(one, goal))
             plan = self._minimise_later(goal, limits, plan, stop.step(work))
         if self._is_hasty(first) and not are_named:
-            plan = self._if_valid(self._with_fewer_collectives(plan, first), plan)
-        return Solution(problem, self._if_valid(busiest_first(problem, plan), plan), bound)
+            plan = self._with_fewer_collectives(plan, first)
+        return Solution(problem, busiest_first(problem, plan, self._is_valid), bound)
 
-    def _if_valid(self, changed: Plan, plan: Plan) -> Plan:
-        return plan if changed == plan or find_faults(self.problem, changed) else changed
+    def _is_valid(self, plan: Plan) -> bool:
+        return not find_faults(self.problem, plan)
 
     def _with_fewer_collectives(self, plan: Plan, goal: Goal) -> Plan:
         """What all-to-alls gain by overlapping is a profile's least certain figure."""
         merged = merge_collectives(self.problem, plan, "table_wise")
         most = self._value(plan, goal) * (1 + self.search.parameters.search.least_overlap_gain)
-        return merged if self._value(merged, goal) <= most else plan
+        is_taken = merged != plan and self._value(merged, goal) <= most and self._is_valid(merged)
+        return merged if is_taken else plan
 
     def _is_moot(self, plan: Plan | None, gap: float) -> bool:
         return bool(self.is_moot and plan and self.is_moot(plan, gap))

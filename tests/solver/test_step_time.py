@@ -166,7 +166,7 @@ def test_a_sharding_type_is_kept_if_its_twins_would_need_more_kernels():
     assert solve_with_work(problem, 5).step_ms == 1
 
 
-def test_each_host_has_its_longest_backward_pass_first_unless_a_rule_forbids_that():
+def test_the_hosts_first_ranks_get_the_longest_backward_passes_as_far_as_rules_allow():
     def table(name, backward):
         run = Run(1, step=StepPrice(bwd_lookup_ms=backward))
         return Table(name, (Option("table_wise", "fused", "any_ranks", (run,)),))
@@ -174,7 +174,9 @@ def test_each_host_has_its_longest_backward_pass_first_unless_a_rule_forbids_tha
     tables = tuple(map(table, "abcd", (1, 4, 3, 2)))
     given = Problem(tables, (Capacity(10),) * 4, 2, step_model=StepModel("made up"))
     plan = tuple(Placement(0, (rank,)) for rank in range(4))
-    assert [at.ranks for at in busiest_first(given, plan)] == [(1,), (0,), (2,), (3,)]
+    assert [at.ranks[0] for at in busiest_first(given, plan, lambda _: True)] == [3, 0, 2, 1]
+    within_hosts = busiest_first(given, plan, lambda ordered: ordered[0].ranks[0] < 2)
+    assert [at.ranks[0] for at in within_hosts] == [1, 0, 2, 3]
     pins = PlacementRules(pin={name: [rank] for rank, name in enumerate("abcd")})
     assert solve_with_work(dataclasses.replace(given, rules=pins), 1).placements == plan
 

@@ -1,8 +1,10 @@
-"""Orders a host's ranks by their lookups, where no price tells those ranks apart.
+"""Orders the ranks by their lookups, where no price tells them apart.
 
-On gloo, steps are measurably slower where a host's last rank has the longest backward pass.
+On gloo, steps are measurably quicker where the hosts' first ranks have the longest backward passes.
 docs/formulation.md has the figures.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,20 +15,27 @@ from ilp_planner.problem.settings import goals_of
 from ilp_planner.solver.instance import ROUNDING
 
 
-def busiest_first(problem: Problem, plan: Plan) -> Plan:
-    """Keeps the plan if the order would cost anything, or move previous shards. Rules may break."""
+def busiest_first(problem: Problem, plan: Plan, is_valid: Callable[[Plan], bool]) -> Plan:
+    """Deals the ranks over the hosts, or else sorts them within each, if that costs nothing."""
     world, host = len(problem.ranks), problem.ranks_per_host
     if problem.step_model is None or world <= host or any(table.stay for table in problem.tables):
         return plan
-    before = PlanLoads(problem, plan)
-    backward = before.per_rank(before.runs["step.bwd_lookup_ms"])
-    new_rank = np.argsort(np.lexsort((-backward, np.arange(world) // host))).tolist()
-    ordered = tuple(
-        Placement(at.option, tuple(new_rank[rank] for rank in ranks))
+    before, goals = PlanLoads(problem, plan), goals_of(problem.objective)
+    backward, ranks = before.per_rank(before.runs["step.bwd_lookup_ms"]), np.arange(world)
+    dealt = np.lexsort((ranks, ranks % host))[np.argsort(np.lexsort((ranks, -backward)))]
+    for new_ranks in dealt, np.argsort(np.lexsort((-backward, ranks // host))):
+        ordered = _moved(problem, plan, new_ranks.tolist())
+        after = PlanLoads(problem, ordered)
+        is_free = all(after.value(goal) <= before.value(goal) * (1 + ROUNDING) for goal in goals)
+        if is_free and (ordered == plan or is_valid(ordered)):
+            return ordered
+    return plan
+
+
+def _moved(problem: Problem, plan: Plan, new_ranks: list[int]) -> Plan:
+    return tuple(
+        Placement(at.option, tuple(new_ranks[rank] for rank in ranks))
         if option.layout in COLUMN_LAYOUTS
         else at
         for at, (_, option, ranks) in zip(plan, choices_of(problem, plan), strict=True)
     )
-    after, goals = PlanLoads(problem, ordered), goals_of(problem.objective)
-    is_free = all(after.value(goal) <= before.value(goal) * (1 + ROUNDING) for goal in goals)
-    return ordered if is_free else plan
