@@ -45,7 +45,7 @@ class Patience:
     """Ends a search once its gap narrows too slowly to be worth the work.
 
     Attributes:
-        least_gap: A gap as narrow as this is not worked on.
+        least_gap: After the first round, a gap as narrow as this is not worked on.
         least_rate: The last `rounds` must narrow the gap by this, times their share of all work.
         wide_gap, wide_share: A gap as wide as this gets this share of all work in any case, and a
             narrower one gets less in proportion.
@@ -67,9 +67,9 @@ class Patience:
         return (wider - gap) * work < self.least_rate * (now - before)
 
     def is_futile(self, gap: float, now: float, next_round: float, work: float) -> bool:
-        """Whether the next round is needless, or too slow even if half of it closed the gap."""
+        """Whether the next round would be too slow, even if half of it closed the gap."""
         is_slow = gap * work < self.least_rate * next_round / 2
-        return gap <= self.least_gap or (is_slow and not self._is_early(gap, now, work))
+        return is_slow and not self._is_early(gap, now, work)
 
     def _is_early(self, gap: float, now: float, work: float) -> bool:
         return now < work * self.wide_share * min(1, gap / self.wide_gap)

@@ -197,6 +197,8 @@ class Stage:
                 return
             self._relax_again(stop)
             self._grow_tree(gap, stop)
+            if patience and len(gaps) > 1 and self.gap <= patience.least_gap:
+                return
             options = int(self._relaxation.worth_having(self.instance, self._ceiling()).sum())
             building = building_work(self.instance, options, stop.rates)
             work = max(self._round_work, tuning.models_per_round * building)

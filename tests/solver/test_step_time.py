@@ -134,7 +134,7 @@ def test_a_search_ends_at_a_stall_unless_a_narrower_gap_is_asked_for(monkeypatch
     assert 1 < done[0.001] < 7 and done[0] >= 10
 
 
-def test_no_round_is_run_for_the_last_digits_of_a_step(monkeypatch):
+def test_no_second_round_is_run_for_the_last_digits_of_a_step(monkeypatch):
     gaps, run_round = [], Stage._run_round
 
     def noting_gap(stage, *arguments):
@@ -145,7 +145,7 @@ def test_no_round_is_run_for_the_last_digits_of_a_step(monkeypatch):
     monkeypatch.setattr(Stage, "_run_round", noting_gap)
     search = Search(StoppingRule(10))
     assert 0 < check(find_plan(demo_problem(), search), search).gap <= 0.005
-    assert all(gap > 0.005 for gap in gaps)
+    assert gaps and all(gap > 0.005 for gap in gaps[1:])
 
 
 @pytest.mark.parametrize("then", [None, ["max_rank"]])
