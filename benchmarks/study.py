@@ -15,10 +15,12 @@ from matplotlib.figure import Figure
 
 from benchmarks.peers import figures
 from benchmarks.runner import Job, Row, markdown
-from benchmarks.workloads import generate
+from benchmarks.workloads import Case, generate
 from ilp_planner import NoPlanError, OutOfTimeError, Problem, SolverOptions
 from ilp_planner.adapter.price.foreign import price_plan
+from ilp_planner.planning.pipeline import plan_model
 from ilp_planner.planning.pricing import catalog_of, problem_of
+from ilp_planner.planning.request import search_for
 from ilp_planner.planning.stock import run_stock
 from ilp_planner.problem.data import Plan
 from ilp_planner.problem.loads import PlanLoads
@@ -32,12 +34,10 @@ from ilp_planner.solver.improve.outliner import Outliner
 from ilp_planner.solver.model import run
 from ilp_planner.solver.search import check, find_plan
 from ilp_planner.solver.stage import Stage
-from ilp_planner.solver.starting import Search
-from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.solver.starting import start_untimed_search
 
-WORK = 1.5
-"""Our work on each instance is about that of a 4-second timeout, whatever the machine's load."""
 STOCK_SECONDS = 20
+ESTIMATES = ("max_rank_ms", "critical_path_ms")
 FACTORS = {
     "pressure": (0.3, 0.7, 0.95, 1.3, 2.5),
     "tables": (8, 14, 24),
@@ -67,15 +67,26 @@ def draw_factors(seed: int) -> Row:
 
 
 def _solve(problem: Problem, starts: tuple[Plan, ...] = ()) -> Row:
-    search = Search(StoppingRule(WORK), SolverOptions(gap=0.005))
+    search = start_untimed_search(len(problem.tables), len(problem.ranks), SolverOptions())
     try:
         return figures(check(find_plan(problem, search, starts), search))
     except (NoPlanError, OutOfTimeError) as error:
         return {"impossible": isinstance(error, NoPlanError)}
 
 
+def _default_call(case: Case) -> Row | None:
+    """Unlike `_solve`, it chooses its goal."""
+    request = case.request(objective=None, timeout_seconds=None)
+    try:
+        result = plan_model(request, search_for(request)).result
+    except NoPlanError:
+        return None
+    return {**figures(result), "goal": result.goal}
+
+
 def instance(seed: int, ablate: bool = False) -> Row:
-    request = generate(seed, **draw_factors(seed)).request()
+    case = generate(seed, **draw_factors(seed))
+    request = case.request()
     catalog = catalog_of(request)
     problem = problem_of(request, catalog)
     untied = first_goal_only(problem)
@@ -83,6 +94,7 @@ def instance(seed: int, ablate: bool = False) -> Row:
     row = {
         **draw_factors(seed),
         "ours": _solve(problem),
+        "default_call": _default_call(case),
         "stock": None,
         "stock_stopped": stock.stopped,
     }
@@ -187,8 +199,26 @@ def summary(rows: list[Row]) -> str:
             "worse than stock's on "
             f"{sum(r < 0.99 for r in path)} of {len(path)} instances, at worst "
             f"{1 / min(path, default=1):.2f} times.\n",
+            _default_call_summary([row for row in solved if row["default_call"]]),
             _ablation_table([row["ablations"] for row in solved if "ablations" in row]),
         ]
+    )
+
+
+def _default_call_summary(rows: list[Row]) -> str:
+    calls = [row["default_call"] for row in rows]
+    behind = [
+        max(row["default_call"][field] / row["stock"][field] for field in ESTIMATES) - 1
+        for row in rows
+        if row["stock"]
+    ]
+    return (
+        "The default call chose critical_path on "
+        f"{sum(call['goal'] == 'critical_path' for call in calls)} of {len(calls)} instances. "
+        f"Its proved gap is under 3% on {sum(call['gap'] < 0.03 for call in calls)}, and at most "
+        f"{max(call['gap'] for call in calls):.2%}. Stock is over 0.1% ahead on one of the two "
+        f"estimates on {sum(share > 0.001 for share in behind)}, and by at most "
+        f"{max([0, *behind]):.2%}.\n"
     )
 
 
@@ -216,9 +246,7 @@ def _ablation_table(runs: list[Row]) -> str:
 
 def draw(rows: list[Row], path: Path) -> None:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
-    for axes, field in zip(
-        figure.subplots(1, 2, sharey=True), ("max_rank_ms", "critical_path_ms"), strict=True
-    ):
+    for axes, field in zip(figure.subplots(1, 2, sharey=True), ESTIMATES, strict=True):
         for level, colour in zip(FACTORS["pressure"], COLOURS, strict=False):
             if ratios := _ratios([row for row in rows if row["pressure"] == level], field):
                 axes.ecdf(ratios, color=colour, label=f"{level:g}")
