@@ -192,6 +192,9 @@ class Stage:
         gaps = [(stop.work_done, self.gap)]
         gap, tuning = max(gap, _LEAST_GAP), self._tuning
         self._round_work = min(self._round_work, stop.work / 2)
+        is_unproved = self._tree is None and self.gap > self._parameters.tree.overdraft_gap
+        if patience and is_unproved and stop.work_left <= 0:
+            self._grow_tree(gap, stop.step(stop.work))
         while not (self.impossible or self.is_within(gap) or self.cost <= target):
             if self.bound > most_bound or stop.is_met() or (is_moot and is_moot()):
                 return

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from benchmarks.scip import solve_textbook
-from ilp_planner import Objective
+from ilp_planner import Objective, SolverOptions
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.solver.bound import program
 from ilp_planner.solver.bound.relaxation import relax
 from ilp_planner.solver.bound.tree import Tree
 from ilp_planner.solver.parameters import TreeParameters
+from ilp_planner.solver.stage import Stage
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import (
     brute_force,
@@ -43,6 +44,22 @@ def test_some_rank_holds_its_share_of_the_pieces_rounded_up():
     assert brute_force(given) == pytest.approx(4.1)
     assert divisible(given) == pytest.approx(3.15)
     assert grown(given, 9).bound == pytest.approx(4, rel=1e-5)
+
+
+@pytest.mark.parametrize(("is_untimed", "bound"), [(True, 4), (False, 3.15)])
+def test_without_a_timeout_it_grows_even_if_the_first_plan_took_all_the_work(
+    monkeypatch, is_untimed, bound
+):
+    find = Stage.find_first_plan
+
+    def slowly(stage, stop):
+        find(stage, stop)
+        stop.count(stop.work)
+
+    monkeypatch.setattr(Stage, "find_first_plan", slowly)
+    given = problem({f"t{n}": [option(ms=2 + n / 10)] for n in range(3)}, objective=FIRST_GOAL_ONLY)
+    result = solve_with_work(given, 1, SolverOptions(gap=0.01), is_untimed=is_untimed)
+    assert result.lower_bound_ms == pytest.approx(bound, rel=1e-5)
 
 
 def test_a_rank_that_one_table_fills_has_no_room_for_a_share_of_the_work():
