@@ -79,7 +79,7 @@ def _default_call(case: Case) -> Row | None:
     request = case.request(objective=None, timeout_seconds=None)
     try:
         result = plan_model(request, search_for(request)).result
-    except NoPlanError:
+    except (NoPlanError, OutOfTimeError):
         return None
     return {**figures(result), "goal": result.goal}
 
@@ -123,11 +123,9 @@ def jobs(count: int) -> Iterator[Job]:
     )
 
 
-def _ratios(rows: list[Row], field: str = "max_rank_ms") -> list[float]:
+def _ratios(rows: list[Row], field: str = "max_rank_ms", of: str = "ours") -> list[float]:
     return [
-        row["stock"][field] / row["ours"][field]
-        for row in rows
-        if row["stock"] and field in row["ours"]
+        row["stock"][field] / row[of][field] for row in rows if row["stock"] and field in row[of]
     ]
 
 
@@ -212,9 +210,12 @@ def _default_call_summary(rows: list[Row]) -> str:
         for row in rows
         if row["stock"]
     ]
+    gains = [np.median(_ratios(rows, field, "default_call") or [math.nan]) for field in ESTIMATES]
     return (
         "The default call chose critical_path on "
         f"{sum(call['goal'] == 'critical_path' for call in calls)} of {len(calls)} instances. "
+        f"Stock's median is {gains[0]:.2f} times its max_rank, and {gains[1]:.2f} times its "
+        "critical path. "
         f"Its proved gap is under 3% on {sum(call['gap'] < 0.03 for call in calls)}, and at most "
         f"{max(call['gap'] for call in calls):.2%}. Stock is over 0.1% ahead on one of the two "
         f"estimates on {sum(share > 0.001 for share in behind)}, and by at most "

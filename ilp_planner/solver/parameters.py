@@ -162,7 +162,7 @@ class TreeParameters:
     """How the tree over the loads' heights is searched."""
 
     share: float = 0.15  # This is of a goal's work, for the tree that proves its bound.
-    overdraft_gap: float = 0.1  # Above this, it gets that even if the first plan took all the work.
+    credit_gap: float = 0.1  # Above this, it gets that even if the first plan took all the work.
     gap_per_tolerance: float = 20  # That tree mends no error below the gap over this.
     pieces_per_rank: int = 32  # A piece so small that this many fit under a height is not counted.
     sizes: int = 40  # Pieces are counted in multiples of at most so many sizes.

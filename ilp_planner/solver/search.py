@@ -258,6 +258,8 @@ class _Solver:
             limit * (1 + LIMIT_SLACK),
         )
         stage.raise_bound(known_bound if goal.is_at_least_easier(problem) else 0.0)
+        if self.search.is_untimed:
+            stage.grow_tree_on_credit(gap, stop)
         stage.search(
             gap,
             stop,

@@ -162,6 +162,12 @@ class Stage:
         self.raise_bound(self._tree.bound)
         self._on_round(self)
 
+    def grow_tree_on_credit(self, gap: float, stop: StoppingRule) -> None:
+        """Gives the tree its whole share, if the first plan left less than that and a wide gap."""
+        tuning = self._parameters.tree
+        if self.gap > tuning.credit_gap and stop.work_left < stop.work * tuning.share:
+            self._grow_tree(gap, stop.step(stop.work))
+
     def _worth_having(self, cost: float) -> Mask:
         usable = self._relaxation.worth_having(self.instance, cost)
         return usable & self._tree.worth_having(cost) if self._tree else usable
@@ -192,9 +198,6 @@ class Stage:
         gaps = [(stop.work_done, self.gap)]
         gap, tuning = max(gap, _LEAST_GAP), self._tuning
         self._round_work = min(self._round_work, stop.work / 2)
-        is_unproved = self._tree is None and self.gap > self._parameters.tree.overdraft_gap
-        if patience and is_unproved and stop.work_left <= 0:
-            self._grow_tree(gap, stop.step(stop.work))
         while not (self.impossible or self.is_within(gap) or self.cost <= target):
             if self.bound > most_bound or stop.is_met() or (is_moot and is_moot()):
                 return
