@@ -7,8 +7,9 @@ from ilp_planner.costs.fitting import rounded
 from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.costs.step_prices import with_profile
 from ilp_planner.problem.data import Plan, Problem
-from ilp_planner.problem.timeline import LOOKUP_PHASES, PHASES, timeline
+from ilp_planner.problem.timeline import PHASES, timeline
 
+_LOOKUP_PHASES = PHASES[0], PHASES[3]
 _LEAST_SHARE = 0.02
 """A smaller part of the step is mostly noise, and says nothing of its own rates."""
 _MARK = ", corrected"
@@ -40,7 +41,7 @@ def corrected(
 
     before, factors = predicted(profile), []
     whole = step_ms / (sum(before.values()) or step_ms)
-    for phases in (LOOKUP_PHASES, [phase for phase in PHASES if phase not in LOOKUP_PHASES]):
+    for phases in (_LOOKUP_PHASES, [phase for phase in PHASES if phase not in _LOOKUP_PHASES]):
         real, expected = (sum(times[phase] for phase in phases) for times in (phases_ms, before))
         is_clear = real > _LEAST_SHARE * step_ms and expected > 0
         factors.append(real / expected if is_clear else whole)

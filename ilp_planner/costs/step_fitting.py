@@ -20,8 +20,6 @@ from ilp_planner.problem.timeline import part_times
 
 _NOISE = 0.06
 """Two timings of one plan differ by about this share."""
-_LOOKUPS_NOISE = 0.15
-"""Lookups by themselves take what they add to a step, to within about this share."""
 _DOUBT = 0.7
 """A figure that the trials leave open stays within about this much of its plain value."""
 _DOUBTS = {"group_us": 0.1, "output_ns_per_byte": 0.1}
@@ -35,16 +33,15 @@ _EXTRAS = ("module_us", "group_us", "output_ns_per_byte")
 
 @dataclass(frozen=True)
 class Trial:
-    """A plan, the time that its step took, and perhaps that of its lookups by themselves."""
+    """A plan, and the time that its step took."""
 
     problem: Problem
     plan: Plan
     step_ms: float
-    lookups_ms: float | None = None
 
 
 def _amounts(profile: MachineProfile, trial: Trial, overlap: bool) -> Floats:
-    """Returns the trial's parts at a rate of 1, and then its lookups, as shares of its step."""
+    """Returns what `_errors` takes: the trial's parts at a rate of 1, as shares of its step."""
     plain = StepRates(collectives_overlap=overlap, module_us=1, output_ns_per_byte=1)
     problem, found = with_profile(trial.problem, replace(profile, step=plain)), []
     for sharing, parallel in product((0, 1), repeat=2):
@@ -60,31 +57,19 @@ def _amounts(profile: MachineProfile, trial: Trial, overlap: bool) -> Floats:
     in_rings = (runs[f"step.fwd_{link}_ms"] + runs[f"step.bwd_{link}_ms"]) * ~runs.in_all_to_all
     rings = loads.per_rank(in_rings).mean()
     found += [0, rings * is_one_host, rings * (not is_one_host)]
-    found += [launches, latency, modules, groups, times["copying outputs"], trial.lookups_ms or 0.0]
+    found += [launches, latency, modules, groups, times["copying outputs"]]
     return np.array(found) / trial.step_ms
 
 
 def _errors(figures: Floats, amounts: Floats) -> Floats:
     """Returns each trial's relative error. The figures are `_SCALES`, `_SHARES` and `_EXTRAS`."""
     scales, (lookup_sharing, link_sharing, parallel), extras = np.split(figures, [5, 8])
-    busiest, largest, mean, largest_mean, rings, fixed = np.split(
-        amounts[:, :-1], range(3, 16, 3), axis=1
-    )
+    busiest, largest, mean, largest_mean, rings, fixed = np.split(amounts, range(3, 16, 3), axis=1)
     sharing = np.array([lookup_sharing, link_sharing, link_sharing])
     own = busiest * (1 - parallel) + largest * parallel
     shared = mean * (1 - parallel) + largest_mean * parallel
     loads = own * (1 - sharing) + shared * sharing + rings * (scales[4] - 1)
     return loads @ scales[:3] + fixed @ [scales[0], scales[3], *extras] - 1
-
-
-def _lookup_errors(figures: Floats, amounts: Floats) -> Floats:
-    """Returns the errors on lookups that were timed apart.
-
-    Whole steps alone would let lookups stand in for anything else that grows with the batch.
-    """
-    timed, sharing = amounts[amounts[:, -1] > 0], figures[len(_SCALES)]
-    busiest, mean, launches = timed[:, [0, 6, 15]].T
-    return np.log(figures[0] * (busiest * (1 - sharing) + mean * sharing + launches) / timed[:, -1])
 
 
 def _fit(models: Sequence[Floats], overlap: bool) -> Floats:
@@ -93,8 +78,8 @@ def _fit(models: Sequence[Floats], overlap: bool) -> Floats:
     Each figure is also drawn to its plain value, so that a few trials cannot give a wild profile.
     """
     plain = np.array([1.0] * len(_SCALES) + [0.0] * (len(_SHARES) + len(_EXTRAS)))
-    units, trials = np.ones(len(plain)), np.concatenate(models)
-    units[-len(_EXTRAS) :] = 1 / trials[:, -1 - len(_EXTRAS) : -1].max(axis=0)
+    units = np.ones(len(plain))
+    units[-len(_EXTRAS) :] = 1 / np.concatenate(models)[:, -len(_EXTRAS) :].max(axis=0)
     units[len(_SCALES) + _SHARES.index("parallel_share")] = overlap
     doubts = [_DOUBTS.get(name, _DOUBT) for name in (*_SCALES, *_SHARES, *_EXTRAS)]
 
@@ -102,8 +87,7 @@ def _fit(models: Sequence[Floats], overlap: bool) -> Floats:
         errors = (_errors(scaled * units, amounts) for amounts in models)
         apart = [(some - _FORGIVEN * some.mean()) / _NOISE for some in errors]
         moved = np.concatenate([np.log(scaled[: len(_SCALES)]), scaled[len(_SCALES) :]])
-        lookups = _lookup_errors(scaled * units, trials) / _LOOKUPS_NOISE
-        return np.concatenate([*apart, lookups, moved / doubts])
+        return np.concatenate([*apart, moved / doubts])
 
     high = np.full(len(plain), np.inf)
     high[len(_SCALES) : -len(_EXTRAS)] = 1

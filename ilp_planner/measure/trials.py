@@ -9,24 +9,17 @@ import numpy as np
 
 from ilp_planner.costs.step_fitting import Trial
 from ilp_planner.measure.drafts import Draft, Drafter
-from ilp_planner.measure.job import Job, typical
+from ilp_planner.measure.job import Job
 from ilp_planner.measure.parameters import TUNING
 from ilp_planner.measure.stand_ins import stand_in_batch, stand_in_step
 from ilp_planner.problem.result import figures_of
-from ilp_planner.problem.timeline import LOOKUP_PHASES, PHASES
 
 
-def _time(job: Job, draft: Draft, rng: np.random.Generator, by_phase: bool) -> Trial:
+def _time(job: Job, draft: Draft, rng: np.random.Generator) -> Trial:
     step = stand_in_step(job, figures_of(*draft))
-    inputs = step.distribute(stand_in_batch(draft[0], rng))
-    run = partial(step.run, inputs)
+    run = partial(step.run, step.distribute(stand_in_batch(draft[0], rng)))
     steps = int(np.clip(TUNING.trial_ms / job.slowest_ms(run, 1), *TUNING.timed_steps))
-    step_ms = job.slowest_ms(run, steps)
-    if not by_phase:
-        return Trial(*draft, step_ms)
-    phases = typical([step.time_phases(inputs) for _ in range(steps // 2)])
-    lookups = (ms for name, ms in zip(PHASES, phases, strict=True) if name in LOOKUP_PHASES)
-    return Trial(*draft, step_ms, job.most(sum(lookups)))
+    return Trial(*draft, job.slowest_ms(run, steps))
 
 
 def time_trials(
@@ -42,6 +35,6 @@ def time_trials(
             break
         notify(f"whole steps of model {len(models) + 1}")
         drafts = job.from_first(lambda: list(drafter.next_plans()))
-        models.append([_time(job, draft, rng, draft is drafts[0]) for draft in drafts])
+        models.append([_time(job, draft, rng) for draft in drafts])
         gc.collect()  # Python cannot tell how much of a device an unreachable module holds.
     return models

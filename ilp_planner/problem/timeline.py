@@ -18,7 +18,6 @@ PHASES = (
     "replicated tables",
 )
 """The phases that can be timed. The last is the backward pass and the all-reduce of replicas."""
-LOOKUP_PHASES = PHASES[0], PHASES[3]
 
 
 @dataclass(frozen=True)

@@ -180,20 +180,6 @@ def test_noisy_trials_do_not_make_copying_outputs_stand_in_for_the_links():
         assert times["copying outputs"] < 0.05 * sum(times.values())
 
 
-def test_lookups_that_are_timed_apart_do_not_stand_in_for_what_grows_with_them():
-    plain, real = round_profile(), round_profile(lookup_scale=1.5)
-
-    def trial(draft, is_first):
-        times = part_times(with_profile(draft[0], real), draft[1])
-        lookups_ms = times["forward lookups"] + times["backward lookups"]
-        return Trial(*draft, sum(times.values()) + lookups_ms, lookups_ms if is_first else None)
-
-    timed = [[trial(one, one is some[0]) for one in some] for some in drafts(8)]
-    blind = [[replace(one, lookups_ms=None) for one in some] for some in timed]
-    assert fit_step(plain, blind).step.lookup_scale > 2.5
-    assert fit_step(plain, timed).step.lookup_scale == pytest.approx(1.5, rel=0.25)
-
-
 def test_on_fast_links_trials_differ_in_size_and_stay_within_the_timed_buffers():
     tables = [some[0][0].tables for some in on_h100s(8, 12)]
     sizes = [sum(4 * table.dim * table.demand.bags for table in some) for some in tables]
