@@ -42,6 +42,7 @@ class PlanningParameters:
     rough_gap: float = 0.005
     default_options_share: float = 0.7
     coarse_grid_share: float = 0.5
+    untimed_rough_share: float = 0.2  # Without a timeout, this takes the place of both.
     # The finest of these grids of cache factors that there is time to price is the one used.
     cache_grids: tuple[tuple[float, ...], ...] = (
         (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
@@ -51,7 +52,8 @@ class PlanningParameters:
     grid_subdivisions: int = 4
     sampled_tables: int = 50  # The work of pricing more options is estimated from so many tables.
     wider_pricing_share: float = 0.5
-    untimed_wider_pricing_work: float = 6.0  # Or as much as the search gets, and on top of that.
+    untimed_wider_pricing_work: float = 6.0  # Or as much as the whole search gets.
+    untimed_fine_grid_work: float = 3.0  # Many tables gain little from any but the coarsest grid.
     least_wider_pricing_share: float = 0.125  # This one is a share of all the work.
 
 

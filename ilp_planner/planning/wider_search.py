@@ -35,8 +35,10 @@ def widen(
     """
     plans = _search_roughly(problem, search, starts, TUNING.default_options_share)
     for grid in TUNING.cache_grids if request.space.cache_sizes else [()]:
-        words = wider_words(request, grid)
-        if wider := _extended(request, catalog, search, everywhere(catalog.model, grid), words):
+        words, factors = wider_words(request, grid), everywhere(catalog.model, grid)
+        if wider := _extended(
+            request, catalog, search, factors, words, grid in TUNING.cache_grids[:-1]
+        ):
             break
     else:
         warnings.warn(
@@ -60,6 +62,7 @@ def widen(
 def _search_roughly(
     problem: Problem, search: Search, starts: Sequence[Plan], share: float
 ) -> list[Plan]:
+    share = TUNING.untimed_rough_share if search.is_untimed else share
     try:
         return [find_plan(first_goal_only(problem), search, starts, share, TUNING.rough_gap).plan]
     except (NoPlanError, OutOfTimeError):
@@ -67,7 +70,12 @@ def _search_roughly(
 
 
 def _extended(
-    request: Request, catalog: Catalog, search: Search, factors: Factors, words: Sequence[str]
+    request: Request,
+    catalog: Catalog,
+    search: Search,
+    factors: Factors,
+    words: Sequence[str],
+    has_coarser: bool = False,
 ) -> Catalog | None:
     """Prices these factors, and the widths if asked. It returns None if that takes too long."""
     model, stop, variants = catalog.model, search.stop, wider_variants(request, catalog, factors)
@@ -79,11 +87,12 @@ def _extended(
         spare = stop.work_left * TUNING.wider_pricing_share
         if search.is_untimed:
             spare = max(stop.work, TUNING.untimed_wider_pricing_work)
+            spare = TUNING.untimed_fine_grid_work if has_coarser else spare
         if work > max(spare, stop.work * TUNING.least_wider_pricing_share):
             return None
         try:
             wider = extend(catalog, variants, time_check(model, stop))
         except OutOfTimeError:
             return None
-    search.count_pricing(pricing_work(wider) - pricing_work(catalog))
+    stop.count(pricing_work(wider) - pricing_work(catalog))
     return replace(wider, covers=(*catalog.covers, *words))

@@ -169,6 +169,10 @@ class TreeParameters:
     option_weight: float = 0.3  # A split on one option is worth less than one on a height.
     cut_factors: tuple[float, ...] = (1.2, 1.6, 2.2, 3, 5, 9, 20, 60)
     most_cuts: int = 40
+    most_held_options: int = 10_000  # With more, the LP solver is given options as it needs them,
+    most_lacking: float = 1e-4  # until the others could save no more than this share of the cost.
+    held_per_group: int = 6  # It then has about so many.
+    large_share: float = 0.4  # CP-SAT proves nothing with so many, so the tree gets this share.
     most_cells: int = 5_000_000  # The open nodes hold at most so many variables in all.
 
 

@@ -131,7 +131,8 @@ class _Solver:
             if goal.counts_moves and stays not in plans:
                 plans += self._without_moves(first, goal, main.share(tuning.no_moves_share))
         plans = self._meet_limits(first, plans, main)
-        plan, bound = self._minimise_first(first, plans, main)
+        plan, stage = self._minimise_first(first, plans, main)
+        bound = stage.bound
         if self._is_moot(plan, relative_gap(self._value(plan, first), bound)):
             return Solution(problem, plan, bound)
         limits, earlier = limits_of(objective), first
@@ -144,7 +145,8 @@ class _Solver:
                 work = min(work, tuning.tie_break_work + tuning.tie_break_work_per_item * items)
             known = [plan, *(start for start in plans if self._meets(start, limits))]
             plan = min(known, key=lambda one: self._value(one, goal))
-            plan = self._minimise_later(goal, limits, plan, stop.step(work))
+            if are_named or work > _set_up_work(stage.instance, [plan], stop):
+                plan = self._minimise_later(goal, limits, plan, stop.step(work))
         if self._is_hasty(first) and not are_named:
             plan = self._with_fewer_collectives(plan, first)
         return Solution(problem, busiest_first(problem, plan, self._is_valid), bound)
@@ -195,8 +197,7 @@ class _Solver:
             plans = [merge_collectives(problem, plan) for plan in plans]
         plans = [plan for plan in plans if self._meets(plan, limits)]
         instance = Instance(problem, self.rules, goal, limits, plans)
-        tables_work = stop.rates.table_set_up * len(problem.tables) * (1 + len(plans))
-        stop.count(stop.rates.option_set_up * len(instance.options) + tables_work)
+        stop.count(_set_up_work(instance, plans, stop))
 
         def on_round(stage: Stage) -> None:
             if phase:
@@ -240,7 +241,7 @@ class _Solver:
 
     def _minimise_first(
         self, goal: Goal, plans: list[Plan], stop: StoppingRule
-    ) -> tuple[Plan, float]:
+    ) -> tuple[Plan, Stage]:
         problem, gap, tuning = self.problem, self.gap, self.search.parameters.search
         limits = limits_of(problem.objective)
         limit, known_bound = limits.pop(goal, math.inf), 0.0
@@ -279,7 +280,7 @@ class _Solver:
             wanted = " that meets the limits" if problem.objective.limits else ""
             size = f"{plural(len(problem.tables), 'table')} on {plural(len(problem.ranks), 'rank')}"
             raise stop.deadline.error(f"searching for a first plan{wanted} for {size}")
-        return plan, stage.bound
+        return plan, stage
 
     def _minimise_later(self, goal: Goal, limits: Limits, plan: Plan, stop: StoppingRule) -> Plan:
         if stop.deadline.has_passed():
@@ -288,6 +289,11 @@ class _Solver:
         stage = self._stage("breaking ties", goal, others, [plan], stop)
         stage.search(self.gap, stop)
         return stage.plan or plan
+
+
+def _set_up_work(instance: Instance, plans: Sequence[Plan], stop: StoppingRule) -> float:
+    tables_work = stop.rates.table_set_up * len(instance.group_of) * (1 + len(plans))
+    return stop.rates.option_set_up * len(instance.options) + tables_work
 
 
 def _refuse_if_impossible(stage: Stage, limit: float = math.inf) -> None:

@@ -146,15 +146,16 @@ class Stage:
             self._relaxed_at = ceiling
             self.raise_bound(self._relaxation.bound)
 
-    def _grow_tree(self, gap: float, stop: StoppingRule) -> None:
+    def _grow_tree(self, gap: float, stop: StoppingRule, credit: float = 0.0) -> None:
         """The narrower the gap, the finer the splits that are worth making."""
         instance, tuning, ceiling = self.instance, self._parameters.tree, self._ceiling()
-        step = stop.at_most(stop.work * tuning.share - self._tree_work)
+        usable = self._relaxation.worth_having(instance, ceiling)
+        share = tuning.large_share if usable.sum() > tuning.most_held_options else tuning.share
+        step = stop.step(min(stop.work * share - self._tree_work, max(stop.work_left, credit)))
         if not self.best or self.is_within(gap) or step.is_met():
             return
         if self._tree is None:
-            usable = self._relaxation.worth_having(instance, ceiling)
-            if root_work(instance, usable, stop.rates) > step.work:
+            if root_work(instance, usable, stop.rates, tuning) > step.work:
                 return
             self._tree = Tree(instance, usable, ceiling, tuning, step)
         self._tree.grow(self._wanted(gap), self.gap / tuning.gap_per_tolerance, step)
@@ -163,10 +164,10 @@ class Stage:
         self._on_round(self)
 
     def grow_tree_on_credit(self, gap: float, stop: StoppingRule) -> None:
-        """Gives the tree its whole share, if the first plan left less than that and a wide gap."""
+        """Gives the tree its share, if the first plan left less than that and a wide gap."""
         tuning = self._parameters.tree
-        if self.gap > tuning.credit_gap and stop.work_left < stop.work * tuning.share:
-            self._grow_tree(gap, stop.step(stop.work))
+        if self.gap > tuning.credit_gap and stop.work_left < (credit := stop.work * tuning.share):
+            self._grow_tree(gap, stop, credit)
 
     def _worth_having(self, cost: float) -> Mask:
         usable = self._relaxation.worth_having(self.instance, cost)

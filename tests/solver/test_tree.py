@@ -6,7 +6,7 @@ import pytest
 from benchmarks.scip import solve_textbook
 from ilp_planner import Objective, SolverOptions
 from ilp_planner.problem.loads import PlanLoads
-from ilp_planner.solver.bound import program
+from ilp_planner.solver.bound import simplex
 from ilp_planner.solver.bound.relaxation import relax
 from ilp_planner.solver.bound.tree import Tree
 from ilp_planner.solver.parameters import TreeParameters
@@ -25,6 +25,7 @@ from tests.support.seeds import some
 from tests.support.stopping import solve_with_work
 
 FIRST_GOAL_ONLY = Objective(then=[])
+HELD = pytest.mark.parametrize("held", [1000, 0], ids=["all options", "options as needed"])
 
 
 def grown(given, ceiling, work=0.5, **tuning):
@@ -86,8 +87,9 @@ def test_a_ceiling_below_every_plan_is_proved_and_leaves_no_outline():
     assert (tree.bound, tree.best_outline()) == (3.5, None)
 
 
+@HELD
 @pytest.mark.parametrize("batch", some(range(8)))
-def test_no_bound_of_a_tree_is_above_the_optimum_by_brute_force(batch):
+def test_no_bound_of_a_tree_is_above_the_optimum_by_brute_force(batch, held):
     tighter = 0
     for seed in range(9000 + 40 * batch, 9040 + 40 * batch):
         given = random_problem(seed, 200)
@@ -95,15 +97,33 @@ def test_no_bound_of_a_tree_is_above_the_optimum_by_brute_force(batch):
         if not (best := brute_force(given)):
             continue
         for ceiling in (best, best * 3):
-            bound = grown(given, ceiling).bound
+            bound = grown(given, ceiling, most_held_options=held).bound
             assert bound <= best * (1 + 1e-12), seed
             tighter += bound > divisible(given) * 1.01
     assert tighter
 
 
+def test_options_given_as_needed_prove_as_much_in_less_work():
+    rng = random.Random(0)
+    sizes = [(rng.uniform(1, 9), rng.randint(200, 900)) for _ in range(150)]
+    tables = {
+        f"t{n}": [option(ms=ms * 30 / k, hbm=hbm * k) for k in range(1, 31)]
+        for n, (ms, hbm) in enumerate(sizes)
+    }
+    instance = instance_of(problem(tables, hbm=[150_000] * 4, objective=FIRST_GOAL_ONLY))
+    usable, found = np.ones(len(instance.options), dtype=bool), []
+    for held in (len(usable), 0):
+        stop, tuning = StoppingRule(9), TreeParameters(most_held_options=held)
+        found.append((Tree(instance, usable, 1000, tuning, stop).bound, stop.work_done))
+    (bound, work), (needed_bound, needed_work) = found
+    assert bound == pytest.approx(relax(instance, StoppingRule(9)).bound, rel=1e-3)
+    assert needed_bound == pytest.approx(bound, rel=1e-3)
+    assert needed_work < work
+
+
 def test_a_solve_that_runs_out_of_pivots_proves_nothing(monkeypatch):
-    monkeypatch.setattr(program, "_MOST_PIVOTS", 1)
-    monkeypatch.setattr(program, "_MOST_PIVOTS_PER_GROUP", 0)
+    monkeypatch.setattr(simplex, "_MOST_PIVOTS", 1)
+    monkeypatch.setattr(simplex, "_MOST_PIVOTS_PER_GROUP", 0)
     given = problem({f"t{n}": [option(ms=2 + n)] for n in range(3)}, objective=FIRST_GOAL_ONLY)
     tree = grown(given, 9)
     assert (tree.bound, tree.best_outline()) == (0, None)
@@ -125,20 +145,25 @@ def nearly_full(seed):
     return problem(tables, hbm=[100] * 3, objective=objective)
 
 
+@HELD
 @pytest.mark.parametrize("batch", some(range(4)))
-def test_cuts_tighten_the_bound_and_none_is_above_the_optimum_of_another_solver(batch):
+def test_cuts_tighten_the_bound_and_none_is_above_the_optimum_of_another_solver(batch, held):
     tighter = 0
     for seed in range(30 * batch, 30 * batch + 30):
         status, best = solve_textbook(given := nearly_full(seed))
         if status == "OPTIMAL":
-            plain, cut = (grown(given, best * 2, most_cuts=most).bound for most in (0, 40))
+            plain, cut = (
+                grown(given, best * 2, most_cuts=most, most_held_options=held).bound
+                for most in (0, 40)
+            )
             assert max(plain, cut) <= best * (1 + 1e-6), seed
             tighter += cut > plain * 1.01
     assert tighter
 
 
+@HELD
 @pytest.mark.parametrize("batch", some(range(4)))
-def test_no_option_of_a_plan_is_ruled_out_at_that_plans_cost(batch):
+def test_no_option_of_a_plan_is_ruled_out_at_that_plans_cost(batch, held):
     ruled_out = 0
     for seed in range(900 + 40 * batch, 940 + 40 * batch):
         given = random_problem(seed, 200)
@@ -148,7 +173,7 @@ def test_no_option_of_a_plan_is_ruled_out_at_that_plans_cost(batch):
         instance, stop = instance_of(given, plans), StoppingRule(0.05)
         costs = [PlanLoads(given, plan).value(instance.goal) for plan in plans]
         ceiling, every = max(costs) + 1, np.ones(len(instance.options), dtype=bool)
-        tree = Tree(instance, every, ceiling, TreeParameters(), stop)
+        tree = Tree(instance, every, ceiling, TreeParameters(most_held_options=held), stop)
         tree.grow(ceiling, 0, stop)
         for plan, cost in zip(plans, costs, strict=True):
             assert tree.worth_having(cost)[[o for o, _ in instance.to_choices(plan)]].all()

@@ -9,38 +9,29 @@ A load's height is the most that pieces add on one rank, above the base that eve
     sum of M[t] over the terms of a limited goal <= its limit
 
 The base has the charges z. A node narrows the ranges of y, z and H, and may add `Count`s.
+Of very many options, the LP solver gets only those that its duals call for. The bound covers all.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from ortools.linear_solver import linear_solver_pb2, pywraplp
+from ortools.linear_solver import pywraplp
 
-from ilp_planner.problem.arrays import Floats, Mask
+from ilp_planner.problem.arrays import Floats, Ints, Mask
 from ilp_planner.problem.goals import Goal
+from ilp_planner.solver.bound.simplex import Simplex
 from ilp_planner.solver.instance import ROUNDING, Instance
-from ilp_planner.solver.parameters import WorkRates
+from ilp_planner.solver.parameters import TreeParameters, WorkRates
 from ilp_planner.solver.stopping import StoppingRule
 
 Count = tuple[int, float]
 """A load, and a size in whole multiples of which its pieces are counted."""
 
-_SETTINGS = (
-    "use_preprocessing: false use_scaling: false allow_simplex_algorithm_change: true "
-    "initial_basis: NONE change_status_to_imprecise: false"
-)
-"""With these, the first solve is primal, and each later one is dual, from the basis of the last."""
-_MOST_PIVOTS, _MOST_PIVOTS_PER_GROUP = 1000, 6
-"""With sizes from bytes to GiB, a solve can cycle. Others take about two pivots for each group."""
-_EXCESS_COST = 100.0
-"""Every row may be exceeded at this cost, so that a node with no plan has duals that prove it."""
 _NO_LIMIT = 1e3
 """No plan comes near this, since a load is at most 1."""
 _NUDGE = 1e-6
 """Each load costs this much more, or else most choices would be ties that slow the solves."""
-_SCALE = 1e3
-"""Costs are multiplied by this, so that the LP solver does not take a nudge for rounding."""
 
 
 @dataclass(frozen=True)
@@ -65,10 +56,13 @@ class Point:
     prices: Floats
 
 
-def root_work(instance: Instance, usable: Mask, rates: WorkRates) -> float:
+def root_work(instance: Instance, usable: Mask, rates: WorkRates, tuning: TreeParameters) -> float:
     """Estimates the work of the first solve, which grows with the square of the tables."""
-    each = rates.node_new_entry + rates.node_iteration_entry * len(instance.groups)
-    return each * int(usable.sum()) * len(instance.loads)
+    options, groups = int(usable.sum()), len(instance.groups)
+    if options > tuning.most_held_options:
+        options = min(options, tuning.held_per_group * groups)
+    each = rates.node_new_entry + rates.node_iteration_entry * groups
+    return each * options * len(instance.loads)
 
 
 class Program:
@@ -85,8 +79,11 @@ class Program:
         whole: The box of all plans that cost no more than the ceiling.
     """
 
-    def __init__(self, instance: Instance, usable: Mask, ceiling: float, fill: float) -> None:
+    def __init__(
+        self, instance: Instance, usable: Mask, ceiling: float, fill: float, tuning: TreeParameters
+    ) -> None:
         """It fills the cluster's total capacities to at most `fill`."""
+        self._tuning = tuning
         self.instance, self.options = instance, np.flatnonzero(usable)
         options, charges, loads = self.options, instance.charges.amounts, len(instance.loads)
         self.takes = slice(0, len(options))
@@ -109,39 +106,27 @@ class Program:
         high = np.full(self.heights.stop + sum(terms), 1 + ROUNDING)
         high[self.takes], high[self.pays] = instance.group_sizes[self._groups], 1
         self.whole = self._box = Box(np.zeros(len(high)), high, {})
-        self._cost = np.zeros(len(high))
-        self._solver = solver = pywraplp.Solver.CreateSolver("GLOP")
-        pivots = _MOST_PIVOTS + _MOST_PIVOTS_PER_GROUP * len(instance.groups)
-        solver.SetSolverSpecificParametersAsString(
-            f"{_SETTINGS} max_number_of_iterations: {pivots}"
-        )
-        self._variables = [solver.NumVar(0, most, "") for most in high.tolist()]
-        self._excess = solver.NumVar(0, solver.infinity(), "")
-        solver.Objective().SetCoefficient(self._excess, _EXCESS_COST * _SCALE)
-        loads_taken = (self.mean + self.base[self.takes]).sum(axis=1) * _NUDGE * _SCALE
-        for variable, cost in zip(self._variables, loads_taken.tolist(), strict=False):
-            solver.Objective().SetCoefficient(variable, cost)
-        one_each = [solver.Constraint(size, size) for size in instance.group_sizes.tolist()]
-        for variable, group in zip(self._variables, self._groups.tolist(), strict=False):
-            one_each[group].SetCoefficient(variable, 1)
-        self._rows: list[tuple[Floats, pywraplp.Constraint]] = []
-        self._counts: dict[Count, int] = {}
-        self._entries, self._entries_counted = len(options), 0
+        self._cost, self._nudges = np.zeros((2, len(high)))
+        firsts = self.heights.stop + np.cumsum([0, *terms])
+        peaks = dict(zip(goals, map(slice, firsts, firsts[1:]), strict=True))
+        self._cost[peaks[instance.goal]] = 1
+        self._nudges[self.takes] = (self.mean + self.base[self.takes]).sum(axis=1) * _NUDGE
+        held = np.ones(len(high), dtype=bool)
+        if len(options) > tuning.most_held_options:
+            held[self.takes] = False
+            held[self._least_of_groups(self._nudges[self.takes])] = True
+        sizes = instance.group_sizes
+        self._lp = Simplex(self._cost + self._nudges, high, self._groups, sizes, held)
+        self._counts: dict[Count, pywraplp.Constraint] = {}
         self._add_loads(fill)
-        first = self.heights.stop
-        for (goal, most), count in zip(goals.items(), terms, strict=True):
-            self._add_goal(goal, most, slice(first, first + count))
-            first += count
+        for goal, most in goals.items():
+            self._add_goal(goal, most, peaks[goal])
 
     def _add_goal(self, goal: Goal, most: float, peaks: slice) -> None:
         chosen, heights = slice(self.pays.stop), self.heights.start
         for d, term in zip(*self.instance.term_numbers[goal], strict=True):
             self.add_row(0, (chosen, self.base[:, d]), (heights + d, 1), (peaks.start + term, -1))
-        if goal is self.instance.goal:
-            self._cost[peaks] = 1
-            for variable in self._variables[peaks]:
-                self._solver.Objective().SetCoefficient(variable, _SCALE)
-        else:
+        if goal is not self.instance.goal:
             self.add_row(1 + ROUNDING if most > 0 else 0, (peaks, 1))
 
     def _add_loads(self, fill: float) -> None:
@@ -157,25 +142,23 @@ class Program:
                 if total < room or d not in self.stacked:
                     self.add_row(total, (chosen, self.base[:, d]), (self.takes, self.mean[:, d]))
 
-    def add_row(self, most: float, *parts: tuple[slice | int, Floats | float]) -> None:
+    def add_row(
+        self, most: float, *parts: tuple[slice | int, Floats | float]
+    ) -> pywraplp.Constraint:
         """Limits a weighted sum in every box. Each part has some variables and their weights."""
-        weights, row = np.zeros(len(self._cost)), self._solver.Constraint(-np.inf, float(most))
+        weights = np.zeros(len(self._cost))
         for where, values in parts:
             weights[where] += values
-        used = np.flatnonzero(weights)
-        for index, weight in zip(used.tolist(), weights[used].tolist(), strict=True):
-            row.SetCoefficient(self._variables[index], weight)
-        row.SetCoefficient(self._excess, -1)
-        self._rows.append((weights, row))
-        self._entries += len(used)
+        return self._lp.add_row(weights, most)
 
     def _row_of(self, count: Count) -> pywraplp.Constraint:
         if count not in self._counts:
-            (d, size), self._counts[count] = count, len(self._rows)
+            d, size = count
             found = multiples(self.run_sizes[:, d], size) * self.run_counts
             by_option = np.bincount(self.run_owners, found, len(self.options))
-            self.add_row(_NO_LIMIT, (self.takes, by_option * size / self.instance.world))
-        return self._rows[self._counts[count]][1]
+            weights = by_option * size / self.instance.world
+            self._counts[count] = self.add_row(_NO_LIMIT, (self.takes, weights))
+        return self._counts[count]
 
     def is_empty(self, box: Box) -> bool:
         """Whether its ranges alone rule out every plan."""
@@ -187,26 +170,64 @@ class Program:
 
     def solve(self, box: Box, stop: StoppingRule) -> Point | None:
         """Returns None if the LP solver fails, which proves nothing."""
-        old, self._box, solver, rates = self._box, box, self._solver, stop.rates
-        for index in np.flatnonzero((box.low != old.low) | (box.high != old.high)).tolist():
-            self._variables[index].SetBounds(box.low[index], box.high[index])
+        old, self._box, lp = self._box, box, self._lp
+        lp.set_ranges(box.low, box.high)
         for count in old.most:
             self._row_of(count).SetUb(_NO_LIMIT)
         for count, most in box.most.items():
             self._row_of(count).SetUb(most * count[1])
-        if (seconds := stop.deadline.seconds_left) < np.inf:
-            solver.SetTimeLimit(int(np.clip(seconds * 1000 + 1, 1, 2**40)))
-        status, iterations = solver.Solve(), solver.iterations()
-        each = rates.node_entry + rates.node_iteration_entry * iterations
-        stop.count(rates.node + rates.node_iteration * iterations + each * self._entries)
-        stop.count(rates.node_new_entry * (self._entries - self._entries_counted))
-        self._entries_counted = self._entries
-        if status != solver.OPTIMAL:
-            stop.deadline.note_a_cut()
-            return None
-        solver.FillSolutionResponseProto(response := linear_solver_pb2.MPSolutionResponse())
-        bound, prices = self._bound(box, np.array(response.dual_value) / _SCALE)
-        return Point(bound, np.array(response.variable_value)[:-1], prices)
+        self._hold_enough(box)
+        point = None
+        while solved := lp.solve(stop):
+            values, duals = solved
+            wanted, lacking = self._wanted(box, duals, stop)
+            bound, prices = self._bound(box, duals)
+            if not point or bound > point.bound:
+                point = Point(bound, values, prices)
+            if lacking <= self._tuning.most_lacking or stop.deadline.has_passed():
+                break
+            lp.hold(wanted)
+        return point
+
+    def _least_of_groups(self, values: Floats) -> Ints:
+        """Returns the first y of each group's least value, if that is finite."""
+        least = np.full(len(self.instance.groups), np.inf)
+        np.minimum.at(least, self._groups, values)
+        found = np.flatnonzero((values == least[self._groups]) & (values < np.inf))
+        return found[np.unique(self._groups[found], return_index=True)[1]]
+
+    def _hold_enough(self, box: Box) -> None:
+        """The options that are held must give each table a choice within the box."""
+        held, high, sizes = (
+            self._lp.held[self.takes],
+            box.high[self.takes],
+            self.instance.group_sizes,
+        )
+        while not held.all():
+            is_short = np.bincount(self._groups, high * held, len(sizes)) < sizes
+            is_open = is_short[self._groups] & ~held & (high > 0)
+            if not is_open.any():
+                return
+            self._lp.hold(
+                self._least_of_groups(np.where(is_open, self._nudges[self.takes], np.inf))
+            )
+
+    def _wanted(self, box: Box, duals: Floats, stop: StoppingRule) -> tuple[Ints, float]:
+        """Returns the best option of each group that is not held, and what they could all save.
+
+        It lowers the groups' duals by that, so that the options left out cost the bound no more.
+        """
+        is_open = ~self._lp.held[self.takes] & (box.high[self.takes] > 0)
+        if not is_open.any():
+            return np.flatnonzero(is_open), 0.0
+        stop.count_array_calls(
+            40 + 4 * len(np.flatnonzero(duals[len(self.instance.groups) :])), len(is_open)
+        )
+        prices = (self._bound(box, duals)[1] + self._nudges)[self.takes]
+        wanted = self._least_of_groups(np.where(is_open & (prices < 0), prices, np.inf))
+        groups = self._groups[wanted]
+        duals[groups] += prices[wanted]
+        return wanted, -float(prices[wanted] @ self.instance.group_sizes[groups])
 
     def _bound(self, box: Box, duals: Floats) -> tuple[float, Floats]:
         """Any duals give a bound, so a wrong answer from the LP solver would only weaken it."""
@@ -215,7 +236,7 @@ class Program:
         prices, credits = self._cost.copy(), list(-by_group * sizes)
         prices[self.takes] -= by_group[self._groups]
         for index in np.flatnonzero(by_row).tolist():
-            weights, row = self._rows[index]
+            weights, row = self._lp.rows[index]
             prices += weights * by_row[index]
             credits.append(row.ub() * by_row[index])
         least = prices * np.where(prices > 0, box.low, box.high)

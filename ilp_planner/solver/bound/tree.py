@@ -90,7 +90,7 @@ class Tree:
     ) -> None:
         """With a `fill` below 1, it keeps room to spare for packing, and bounds nothing."""
         self._instance, self._tuning, self._ceiling = instance, parameters, ceiling
-        self._program = Program(instance, usable, ceiling, fill)
+        self._program = Program(instance, usable, ceiling, fill, parameters)
         self._nodes: list[tuple[float, int, _Node]] = []
         self._order, self._cuts = count(), 0
         self._add(self._program.whole, 0.0, stop)

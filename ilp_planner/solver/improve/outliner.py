@@ -89,7 +89,7 @@ class Outliner:
     def _add(self, usable: Mask, fill: float, ceiling: float, stop: StoppingRule) -> Outline | None:
         instance, parameters = self._instance, self._parameters
         stop.count_array_calls(40, len(usable))
-        is_too_large = root_work(instance, usable, stop.rates) > stop.work
+        is_too_large = root_work(instance, usable, stop.rates, parameters.tree) > stop.work
         if is_too_large or not instance.covers_all(usable):
             return None
         step = stop.step(self._tuning.tree_work + self._tuning.tree_work_per_option * usable.sum())
