@@ -197,13 +197,14 @@ def summary(rows: list[Row]) -> str:
             "worse than stock's on "
             f"{sum(r < 0.99 for r in path)} of {len(path)} instances, at worst "
             f"{1 / min(path, default=1):.2f} times.\n",
-            _default_call_summary([row for row in solved if row["default_call"]]),
+            _default_call_summary(solved),
             _ablation_table([row["ablations"] for row in solved if "ablations" in row]),
         ]
     )
 
 
 def _default_call_summary(rows: list[Row]) -> str:
+    asked, rows = len(rows), [row for row in rows if row["default_call"]]
     calls = [row["default_call"] for row in rows]
     behind = [
         max(row["default_call"][field] / row["stock"][field] for field in ESTIMATES) - 1
@@ -212,7 +213,9 @@ def _default_call_summary(rows: list[Row]) -> str:
     ]
     gains = [np.median(_ratios(rows, field, "default_call") or [math.nan]) for field in ESTIMATES]
     return (
-        "The default call chose critical_path on "
+        f"The default call found no plan for {asked - len(calls)} instances. "
+        * (asked > len(calls))
+        + "The default call chose critical_path on "
         f"{sum(call['goal'] == 'critical_path' for call in calls)} of {len(calls)} instances. "
         f"Stock's median is {gains[0]:.2f} times its max_rank, and {gains[1]:.2f} times its "
         "critical path. "

@@ -1,11 +1,13 @@
 """Chooses between TorchRec's two estimates for a user who names no goal."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.problem.data import Plan, Problem
+from ilp_planner.problem.errors import PlanningWarning
 from ilp_planner.problem.goals import CRITICAL_PATH, MAX_RANK, Goal
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.settings import NOTABLE_WAIT
@@ -70,14 +72,27 @@ def find_default_plan(
     if not _behind(figures(found.plan), theirs):
         return found
     # The bound that is kept was proved without this limit, so the gap shows what it costs.
-    other = CRITICAL_PATH if found is first else MAX_RANK
+    goal, other = _ESTIMATES if found is first else reversed(_ESTIMATES)
     limits = {other.name: theirs[other] * (MOST_BEHIND_STOCK - 1e-6)}
     limited = with_objective(found.problem, limits=limits)
     unreported = replace(_with_share(search, TUNING.catching_up_share), log=ProgressLog())
     with search.log.phase("search"):
         known = [stock, found.plan, first.plan]
         caught_up = find_plan(limited, unreported, known, easier_bound=0.0)
+    _warn_of_catching_up(goal, other, figures(found.plan)[goal], figures(caught_up.plan)[goal])
     return replace(found, plan=caught_up.plan)
+
+
+def _warn_of_catching_up(goal: Goal, other: Goal, free_ms: float, held_ms: float) -> None:
+    if held_ms > free_ms * (1 + TUNING.notable_catching_up):
+        warnings.warn(
+            f"To keep {other.name} within {MOST_BEHIND_STOCK - 1:.0%} of the stock planner's, this "
+            f"plan has a {goal.name} of {goal.format(held_ms)}, where another has "
+            f"{goal.format(free_ms)}. The gap includes that, and more time will not close it. For "
+            f"the least {goal.name}, plan with objective=Objective(minimize='{goal.name}').",
+            PlanningWarning,
+            stacklevel=2,
+        )
 
 
 def with_goal_of(problem: Problem, earlier: Problem) -> Problem:

@@ -22,6 +22,7 @@ class PlanningParameters:
     second_goal_share: float = 0.4  # This and the next two are the least shares of all the work.
     catching_up_share: float = 0.25
     stock_share: float = 0.15
+    notable_catching_up: float = 0.01  # The user is told if keeping up with stock costs this much.
     # A critical path `moot_wait` above `max_rank` settles the goal, once this share of the work is
     # done, or sooner with more tables than this and a gap as narrow as this.
     moot_share: float = 0.15
@@ -54,6 +55,7 @@ class PlanningParameters:
     wider_pricing_share: float = 0.5
     untimed_wider_pricing_work: float = 6.0  # Or as much as the whole search gets.
     untimed_fine_grid_work: float = 3.0  # Many tables gain little from any but the coarsest grid.
+    untimed_free_pricing_work: float = 2.0  # Wider options beyond this shorten the search.
     least_wider_pricing_share: float = 0.125  # This one is a share of all the work.
 
 

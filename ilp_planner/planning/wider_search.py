@@ -36,9 +36,8 @@ def widen(
     plans = _search_roughly(problem, search, starts, TUNING.default_options_share)
     for grid in TUNING.cache_grids if request.space.cache_sizes else [()]:
         words, factors = wider_words(request, grid), everywhere(catalog.model, grid)
-        if wider := _extended(
-            request, catalog, search, factors, words, grid in TUNING.cache_grids[:-1]
-        ):
+        most_work = _most_work(search, has_coarser=grid in TUNING.cache_grids[:-1])
+        if wider := _extended(request, catalog, search, factors, words, most_work):
             break
     else:
         warnings.warn(
@@ -55,7 +54,7 @@ def widen(
     plans = _search_roughly(problem, search, plans, TUNING.coarse_grid_share)
     if plans and (finer := refined(problem, plans[0], grid, TUNING.grid_subdivisions)):
         words = ["finer factors around those chosen"]
-        return _extended(request, wider, search, finer, words) or wider, plans
+        return _extended(request, wider, search, finer, words, _most_work(search)) or wider, plans
     return wider, plans
 
 
@@ -69,13 +68,25 @@ def _search_roughly(
         return list(starts)
 
 
+def _most_work(search: Search, has_coarser: bool = False) -> float:
+    """Returns the work that pricing more options may take."""
+    stop = search.stop
+    if not search.is_untimed:
+        spare = stop.work_left * TUNING.wider_pricing_share
+    elif has_coarser:
+        spare = TUNING.untimed_fine_grid_work
+    else:
+        spare = max(stop.work, TUNING.untimed_wider_pricing_work)
+    return max(spare, stop.work * TUNING.least_wider_pricing_share)
+
+
 def _extended(
     request: Request,
     catalog: Catalog,
     search: Search,
     factors: Factors,
     words: Sequence[str],
-    has_coarser: bool = False,
+    most_work: float,
 ) -> Catalog | None:
     """Prices these factors, and the widths if asked. It returns None if that takes too long."""
     model, stop, variants = catalog.model, search.stop, wider_variants(request, catalog, factors)
@@ -84,15 +95,12 @@ def _extended(
         sample = distinct[:: 1 + len(distinct) // TUNING.sampled_tables]
         shards = sum(catalog.cost_model.shards_to_price(v) for e in sample for v in variants(e))
         work = TUNING.work_per_shard_priced * shards * len(distinct) / max(1, len(sample))
-        spare = stop.work_left * TUNING.wider_pricing_share
-        if search.is_untimed:
-            spare = max(stop.work, TUNING.untimed_wider_pricing_work)
-            spare = TUNING.untimed_fine_grid_work if has_coarser else spare
-        if work > max(spare, stop.work * TUNING.least_wider_pricing_share):
+        if work > most_work:
             return None
         try:
             wider = extend(catalog, variants, time_check(model, stop))
         except OutOfTimeError:
             return None
-    stop.count(pricing_work(wider) - pricing_work(catalog))
+    free = max(pricing_work(catalog), TUNING.untimed_free_pricing_work * search.is_untimed)
+    stop.count(max(0.0, pricing_work(wider) - free))
     return replace(wider, covers=(*catalog.covers, *words))

@@ -146,15 +146,19 @@ class Stage:
             self._relaxed_at = ceiling
             self.raise_bound(self._relaxation.bound)
 
-    def _grow_tree(self, gap: float, stop: StoppingRule, credit: float = 0.0) -> None:
+    def _tree_share(self) -> float:
+        tuning = self._parameters.tree
+        options = self._relaxation.worth_having(self.instance, self._ceiling()).sum()
+        return tuning.large_share if options > tuning.most_held_options else tuning.share
+
+    def _grow_tree(self, gap: float, stop: StoppingRule) -> None:
         """The narrower the gap, the finer the splits that are worth making."""
         instance, tuning, ceiling = self.instance, self._parameters.tree, self._ceiling()
-        usable = self._relaxation.worth_having(instance, ceiling)
-        share = tuning.large_share if usable.sum() > tuning.most_held_options else tuning.share
-        step = stop.step(min(stop.work * share - self._tree_work, max(stop.work_left, credit)))
+        step = stop.at_most(stop.work * self._tree_share() - self._tree_work)
         if not self.best or self.is_within(gap) or step.is_met():
             return
         if self._tree is None:
+            usable = self._relaxation.worth_having(instance, ceiling)
             if root_work(instance, usable, stop.rates, tuning) > step.work:
                 return
             self._tree = Tree(instance, usable, ceiling, tuning, step)
@@ -164,10 +168,13 @@ class Stage:
         self._on_round(self)
 
     def grow_tree_on_credit(self, gap: float, stop: StoppingRule) -> None:
-        """Gives the tree its share, if the first plan left less than that and a wide gap."""
-        tuning = self._parameters.tree
-        if self.gap > tuning.credit_gap and stop.work_left < (credit := stop.work * tuning.share):
-            self._grow_tree(gap, stop, credit)
+        """Gives the tree its whole share, if the first plan left less than that and a wide gap."""
+        is_short = stop.work_left < stop.work * self._tree_share()
+        if is_short and self.gap > self._parameters.tree.credit_gap:
+            credit, wider = stop.step(stop.work), math.inf
+            while self.gap < wider:  # Each narrower gap calls for finer splits.
+                wider = self.gap
+                self._grow_tree(gap, credit)
 
     def _worth_having(self, cost: float) -> Mask:
         usable = self._relaxation.worth_having(self.instance, cost)

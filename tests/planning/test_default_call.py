@@ -78,7 +78,7 @@ def trade_off(*figures):
     ],
 )
 def test_the_goal_follows_the_ten_percent_rule_and_stock_comes_first(
-    figures, stock, goal, expected
+    figures, stock, goal, expected, recwarn
 ):
     given, search = trade_off(*figures), start_untimed_search(2, 2, SolverOptions())
     theirs = None if stock is None else (Placement(stock, (0,)), Placement(stock, (1,)))
@@ -86,6 +86,9 @@ def test_the_goal_follows_the_ten_percent_rule_and_stock_comes_first(
     assert (result.goal, result.problem.objective) == (goal, Objective(goal))
     assert (result.max_rank_ms, result.critical_path_ms) == pytest.approx(expected)
     least = min(pair[goal == CRITICAL_PATH.name] for pair in figures)
+    told = [str(one.message) for one in recwarn if "stock planner's" in str(one.message)]
+    assert len(told) == (stock == 0)
+    assert all("critical_path of 120.000 ms, where another has 110.000 ms" in one for one in told)
     assert result.lower_bound_ms == pytest.approx(least, rel=2e-3)
     assert (
         max(
