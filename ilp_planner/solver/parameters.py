@@ -135,7 +135,8 @@ class StageParameters:
     host_round_growth: float = 2.5
     most_host_round_share: float = 0.5
     least_gain: float = 0.02  # A worker has stalled if a round closes less of the gap than this.
-    most_patient_places: int = 8000  # A model is large if its options times the ranks are more.
+    most_patient_places: int = 8000  # A model is large if its options times the ranks are more,
+    most_patient_pieces: float = 1.5  # or if the best plan has more pieces for each table.
     exhaustive_shares: tuple[float, float] = (0.5, 0.85)  # The second holds after a stall.
     models_per_round: float = 2.5  # A round is long enough to build a model this many times.
 

@@ -71,13 +71,23 @@ class Workers:
     def _is_notable(self, gain: float, known: RoundStart) -> bool:
         return not known.best or gain > (known.ceiling - known.bound) * self._tuning.least_gain
 
+    def _is_large(self, known: RoundStart, best: Packing) -> bool:
+        instance, tuning = self._instance, self._tuning
+        options = known.relaxation.worth_having(instance, known.ceiling).sum()
+        pieces = sum(len(slots) for _, slots in best.choices())
+        has_many_pieces = pieces > tuning.most_patient_pieces * len(best.option)
+        return has_many_pieces or options * instance.world > tuning.most_patient_places
+
     def _first_thread(self, known: RoundStart, asked: Asked, stop: StoppingRule) -> Packing | None:
         """A prover that stalls on a large model seldom gains again, so the annealer takes over."""
-        if self._is_prover_stalled and known.best:
-            options = known.relaxation.worth_having(self._instance, known.ceiling).sum()
-            is_large = options * self._instance.world > self._tuning.most_patient_places
-            if is_large and self.improver.annealer.free_tables(known.best):
-                return self.improver.polish(known, stop)
+        best, annealer = known.best, self.improver.annealer
+        if (
+            self._is_prover_stalled
+            and best
+            and self._is_large(known, best)
+            and annealer.free_tables(best)
+        ):
+            return self.improver.polish(known, stop)
         self.solutions = self.prover.run(asked.worth_having, asked.wanted, asked.gap, stop)
         self.refuted = self.prover.refuted
         self._is_prover_stalled = not self._is_notable(self.prover.bound - known.bound, known)
