@@ -59,7 +59,7 @@ class Drafter:
         self, job: Job, profile: MachineProfile, most_bytes: float, head_start_ms: float
     ) -> None:
         """A rank's tables take about `most_bytes`, and steps outlast a link's head start."""
-        self._least_links_ms = np.multiply(TUNING.head_starts, head_start_ms)
+        self._links_ms = np.maximum(TUNING.links_ms, np.multiply(TUNING.head_starts, head_start_ms))
         self._job, self._profile, self._most_bytes = job, profile, most_bytes
         self._rng = random.Random(0)
         # Rec SDK Torch documents no other sharded type.
@@ -115,9 +115,15 @@ class Drafter:
             return math.inf
         return ms * rate.gb_per_s * 1e6
 
-    def _drawn_model(self, links_ms: float) -> _Model:
-        """Its small tables are together replicated in about so much time."""
+    def _sized_model(self) -> _Model:
+        """Sizes the batch for the links' time, and then the pooling for the lookups' time.
+
+        A batch's output stays within the buffers that were timed. Where that limits the batch, as
+        on fast links, the longest time gets all of it, so that the models still differ in size.
+        """
         job, rng = self._job, self._rng
+        links_ms = log_uniform(rng, *self._links_ms)
+        lookups_ms = log_uniform(rng, *TUNING.lookups_ms)
         count = min(max(TUNING.tables[0], 3 * job.ranks), TUNING.tables[1])
         large = self._most_bytes * min(1, job.ranks / count)
         small = min(
@@ -128,28 +134,15 @@ class Drafter:
             dim, is_small = rng.choice(TUNING.widths[1:]), rng.random() < TUNING.small_chance
             rows = (small if is_small else large) * log_uniform(rng, 0.05, 1) / dim / _WEIGHT_BYTES
             tables.append(_Table(max(8, int(rows)), dim, log_uniform(rng, 0.1, 3), is_small))
-        return _Model(tuple(sorted(tables, key=lambda table: -table.dim)))
-
-    def _sized_model(self) -> _Model:
-        """Sizes the batch for the links' time, and then the pooling for the lookups' time.
-
-        No output is larger than the collectives that were timed. On fast links, all times shrink
-        until the longest is within that, so that the models still differ in size.
-        """
-        job, rng, most_bytes = self._job, self._rng, self._most_bytes * TUNING.buffer_share
-        # A step has two all-to-alls, and a single rank has no link to shrink anything for.
-        shrink = min(1, most_bytes / self._bytes_in("all_to_all", TUNING.links_ms[1] / 2)) or 1
-        times = np.maximum(np.multiply(TUNING.links_ms, shrink), self._least_links_ms)
-        links_ms = log_uniform(rng, *times)
-        lookups_ms = log_uniform(rng, *TUNING.lookups_ms) * min(1, times[1] / TUNING.links_ms[1])
-        model = self._drawn_model(links_ms)
-        count, output_bytes = len(model.tables), _WEIGHT_BYTES * sum(t.dim for t in model.tables)
-        size = min(
-            _FIRST_BATCH_SIZE * links_ms / self._part_ms(model, "links"),
-            most_bytes / output_bytes,
+        model = _Model(tuple(sorted(tables, key=lambda table: -table.dim)))
+        output_bytes = _WEIGHT_BYTES * sum(table.dim for table in tables)
+        most_size = min(
+            self._most_bytes * TUNING.buffer_share / output_bytes,
             self._most_bytes / (_WEIGHT_BYTES * model.tables[0].dim * job.ranks),
             TUNING.most_batch_size,
         )
+        per_ms = _FIRST_BATCH_SIZE / self._part_ms(model, "links")
+        size = links_ms * min(per_ms, most_size / self._links_ms[1])
         model = replace(model, batch_size=max(8, int(size)), pooling=_FIRST_POOLING)
         if job.ranks > 1:  # Where no batch keeps fast links so busy, lookups must not drown them.
             lookups_ms *= min(1, self._part_ms(model, "links") / links_ms)

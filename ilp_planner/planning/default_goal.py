@@ -88,7 +88,7 @@ def _warn_of_catching_up(goal: Goal, other: Goal, free_ms: float, held_ms: float
         warnings.warn(
             f"To keep {other.name} within {MOST_BEHIND_STOCK - 1:.0%} of the stock planner's, this "
             f"plan has a {goal.name} of {goal.format(held_ms)}, where another has "
-            f"{goal.format(free_ms)}. The gap includes that, and more time will not close it. For "
+            f"{goal.format(free_ms)}. The gap includes that difference. For "
             f"the least {goal.name}, plan with objective=Objective(minimize='{goal.name}').",
             PlanningWarning,
             stacklevel=2,

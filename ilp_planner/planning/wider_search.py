@@ -31,7 +31,7 @@ def widen(
 ) -> tuple[Catalog, list[Plan]]:
     """Returns the catalog with the wider options, and the best plan found on the way there.
 
-    `problem` is that of the catalog as given. It is searched first, so that no plan is lost.
+    `problem` is that of the catalog as given. It is searched first, to give the others a start.
     """
     plans = _search_roughly(problem, search, starts, TUNING.default_options_share)
     for grid in TUNING.cache_grids if request.space.cache_sizes else [()]:

@@ -26,7 +26,7 @@ class Search:
     is_untimed: bool = False
 
     def count_pricing(self, work: float) -> None:
-        """A timeout covers the pricing too. Without one, all of the work is the search's."""
+        """A timeout covers the pricing too. Without one, the default options are free."""
         self.stop.count(0 if self.is_untimed else work)
 
 

@@ -180,8 +180,11 @@ def test_noisy_trials_do_not_make_copying_outputs_stand_in_for_the_links():
         assert times["copying outputs"] < 0.05 * sum(times.values())
 
 
-def test_on_fast_links_trials_differ_in_size_and_stay_within_the_timed_buffers():
-    tables = [some[0][0].tables for some in on_h100s(8, 12)]
+@pytest.mark.parametrize(("ranks", "head_start"), [(8, 0.0), (8, 0.2), (1, 0.0)])
+def test_on_fast_links_trials_differ_in_size_and_stay_within_the_timed_buffers(ranks, head_start):
+    job = Job(None, torch.device("cuda"), 0, ranks, ranks, ranks, 2**36)
+    drafter = Drafter(job, load_profile("h100"), 2**31, head_start)
+    tables = [next(drafter.next_plans())[0].tables for _ in range(12)]
     sizes = [sum(4 * table.dim * table.demand.bags for table in some) for some in tables]
     assert 3 * min(sizes) < max(sizes) <= 2**31 / 8
 

@@ -23,7 +23,7 @@ from ilp_planner.problem.data import Placement
 from ilp_planner.problem.result import make_result
 from ilp_planner.solver.bound.prover import Prover
 from ilp_planner.solver.improve.improver import Improver
-from ilp_planner.solver.parameters import SearchParameters, SolverParameters
+from ilp_planner.solver.parameters import SearchParameters, SolverParameters, WorkRates
 from ilp_planner.solver.progress import ProgressLog
 from ilp_planner.solver.search import check, find_plan
 from ilp_planner.solver.starting import Search
@@ -204,3 +204,16 @@ def test_a_new_table_moves_nothing_even_with_no_work_for_the_later_goal():
     none_later = SolverParameters(SearchParameters(named_later_goals_share=0))
     result = solve_with_work(grown, 12, SolverOptions(), parameters=none_later)
     assert (result.moved_bytes, result.objective_ms) == (0, 29)
+
+
+@pytest.mark.parametrize(
+    ("then", "option_work", "breaks_ties"),
+    [(None, 0, True), (None, 1, False), (["critical_path"], 1, True)],
+)
+def test_a_tie_break_is_not_set_up_if_that_takes_all_its_work(then, option_work, breaks_ties):
+    tables = {name: [option(ms=2, hbm=1), option(ms=1, hbm=2)] for name in "abc"}
+    given = problem(tables, objective=Objective(then=then))
+    search = Search(StoppingRule(20, rates=WorkRates(option_set_up=option_work)))
+    result = check(find_plan(given, search), search)
+    assert result.objective_ms == 2
+    assert any(step.phase == "breaking ties" for step in result.history) == breaks_ties

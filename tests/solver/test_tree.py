@@ -9,7 +9,7 @@ from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.solver.bound import simplex
 from ilp_planner.solver.bound.relaxation import relax
 from ilp_planner.solver.bound.tree import Tree
-from ilp_planner.solver.parameters import TreeParameters
+from ilp_planner.solver.parameters import SolverParameters, TreeParameters
 from ilp_planner.solver.stage import Stage
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import (
@@ -62,6 +62,22 @@ def test_without_a_timeout_it_grows_even_if_the_first_plan_took_all_the_work(
     given = problem({f"t{n}": [option(ms=2 + n / 10)] for n in range(3)}, objective=FIRST_GOAL_ONLY)
     result = solve_with_work(given, 1, SolverOptions(gap=gap), is_untimed=is_untimed)
     assert result.lower_bound_ms == pytest.approx(bound, rel=1e-5)
+
+
+@pytest.mark.parametrize(("held", "share"), [(6, 0.15), (5, 0.4)])
+def test_with_very_many_options_the_tree_gets_more_work_and_all_of_it_on_credit(
+    monkeypatch, held, share
+):
+    given, steps = problem({f"t{n}": [option(ms=2 + n / 10)] for n in range(6)}, hbm=[100] * 5), []
+    parameters = SolverParameters(tree=TreeParameters(most_held_options=held))
+    stage = Stage(instance_of(given), [], SolverOptions(), parameters)
+    stage.find_first_plan(stop := StoppingRule(1))
+    stop.count(stop.work_left)
+    grow = Tree.grow
+    monkeypatch.setattr(Tree, "grow", lambda *given: steps.append(given[-2:]) or grow(*given))
+    stage.grow_tree_on_credit(0, stop)
+    assert steps[0][1].work == pytest.approx(share)
+    assert steps[-1][0] < steps[0][0]
 
 
 def test_a_rank_that_one_table_fills_has_no_room_for_a_share_of_the_work():
@@ -119,6 +135,13 @@ def test_options_given_as_needed_prove_as_much_in_less_work():
     assert bound == pytest.approx(relax(instance, StoppingRule(9)).bound, rel=1e-3)
     assert needed_bound == pytest.approx(bound, rel=1e-3)
     assert needed_work < work
+
+
+def test_a_tree_splits_as_far_with_options_as_needed_as_with_all():
+    for seed in range(100040, 100080):
+        if best := brute_force(given := random_problem(seed, 200)):
+            whole, needed = (grown(given, 3 * best, most_held_options=n).bound for n in (1000, 0))
+            assert needed == pytest.approx(whole, rel=0.01), seed
 
 
 def test_a_solve_that_runs_out_of_pivots_proves_nothing(monkeypatch):

@@ -38,6 +38,12 @@ def split_of(sizes: Sequence[Sequence[int]]) -> Split:
     return tuple((len(list(same)), size[0], size[1]) for size, same in groupby(sizes))
 
 
+def merged(runs: Sequence[tuple[int, int, int]]) -> Split:
+    """Joins neighbouring runs of one size, which traffic may have priced apart."""
+    alike = groupby(runs, lambda run: (run[1], run[2]))
+    return tuple((sum(run[0] for run in same), *size) for size, same in alike)
+
+
 def torchrec_split(model: Model, offer: ShardingOption, width: int | None) -> Split:
     """Returns TorchRec's split of the offer's table, but with rows divided evenly in training."""
     kind, topology = offer.sharding_type, model.topology

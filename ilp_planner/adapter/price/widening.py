@@ -1,7 +1,6 @@
 """Options beyond the enumerator's: other column widths, and other cache load factors."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import groupby
 
 from torchrec.distributed.planner.types import ShardingOption
 
@@ -10,6 +9,7 @@ from ilp_planner.adapter.price.catalog import Entry
 from ilp_planner.adapter.price.storage import CACHED
 from ilp_planner.adapter.price.variants import (
     Variant,
+    merged,
     torchrec_split,
 )
 from ilp_planner.adapter.read.model import Model, ModelTable
@@ -82,8 +82,7 @@ def new_variants(
         if (kind, kernel) not in usable or not runtime.is_fused(kernel):
             continue
         own = next(o for o in entry.options if (o.sharding_type, o.kernel) == (kind, kernel))
-        alike = groupby(own.runs, lambda run: (run.rows, run.columns))
-        splits = [tuple((sum(run.count for run in runs), *size) for size, runs in alike)]
+        splits = [merged(runtime.split_in(own))]
         splits += [
             torchrec_split(model, offer, width) for width in widths if kind in runtime.COLUMN_TYPES
         ]

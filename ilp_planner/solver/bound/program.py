@@ -169,7 +169,7 @@ class Program:
         return bool((box.low > box.high).any() or (least > sizes).any() or (most < sizes).any())
 
     def solve(self, box: Box, stop: StoppingRule) -> Point | None:
-        """Returns None if the LP solver fails, which proves nothing."""
+        """Returns None if the LP solver fails, which proves nothing. Only a deadline cuts it."""
         old, self._box, lp = self._box, box, self._lp
         lp.set_ranges(box.low, box.high)
         for count in old.most:
@@ -182,8 +182,9 @@ class Program:
             values, duals = solved
             wanted, lacking = self._wanted(box, duals, stop)
             bound, prices = self._bound(box, duals)
-            if not point or bound > point.bound:
-                point = Point(bound, values, prices)
+            if point and point.bound > bound:  # Solutions only get better, but bounds need not.
+                bound, prices = point.bound, point.prices
+            point = Point(bound, values, prices)
             if lacking <= self._tuning.most_lacking or stop.deadline.has_passed():
                 break
             lp.hold(wanted)
