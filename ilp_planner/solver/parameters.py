@@ -272,6 +272,8 @@ class OutlinerParameters:
     patience: int = 3
     trial_share: float = 0.4  # An outline gets this share of a turn,
     near_within: float = 1.04  # and the rest if it then costs less than this times the best.
+    retry_below: float = 0.9  # One that scores this share of the best is kept if it does not fit,
+    retry_growth: float = 1.03  # and scores so much more each time.
     hopeless_above: float = 1.25  # A packing that scores this many times the best is not improved.
 
 

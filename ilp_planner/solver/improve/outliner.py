@@ -5,7 +5,7 @@ fewer collectives cost a little more and can. Only packing tells how much restri
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -121,4 +121,11 @@ class Outliner:
         found = start.search.improve(start.packing, max(aim, enough), tuning.patience, step, aim)
         if found and step.is_met() and found.cost() < ceiling * tuning.near_within:
             found = start.search.improve(found.copy(), max(aim, enough), tuning.patience, stop)
+        if not found and start.score < ceiling * tuning.retry_below:
+            # Among many ranks, the annealer seldom finds the few that overflow. A descent does.
+            how = start.outline.regret, self._rng, self._parameters.local_search
+            search = LocalSearch(self._instance, *how)
+            self._waiting.append(
+                replace(start, score=start.score * tuning.retry_growth, search=search)
+            )
         return found
