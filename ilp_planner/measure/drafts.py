@@ -145,7 +145,7 @@ class Drafter:
         size = links_ms * min(per_ms, most_size / self._links_ms[1])
         model = replace(model, batch_size=max(8, int(size)), pooling=_FIRST_POOLING)
         if job.ranks > 1:  # Where no batch keeps fast links so busy, lookups must not drown them.
-            lookups_ms *= min(1, self._part_ms(model, "links") / links_ms)
+            lookups_ms *= min(1, TUNING.lookups_lead * self._part_ms(model, "links") / links_ms)
         id_bytes = min(self._bytes_in("all_to_all", TUNING.most_input_ms), self._most_bytes / 4)
         most_pooling = id_bytes / _ID_BYTES / model.batch_size / count
         pooling = _FIRST_POOLING * lookups_ms / self._part_ms(model, "lookups")

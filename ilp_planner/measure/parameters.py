@@ -48,6 +48,7 @@ class MeasureParameters:
     # A shaped link lets a first burst through at once. Its time is then so many such head starts.
     head_starts: tuple[float, float] = (12.0, 35.0)
     lookups_ms: tuple[float, float] = (5.0, 120.0)
+    lookups_lead: float = 3.0  # They shrink only once the links' time has shrunk by this factor.
     small_chance: float = 0.35  # A table is small enough to be replicated.
     most_halvings: int = 8  # A plan that is too slow or large gets half as many split tables.
     most_slowdown: float = 2.5  # No plan of a model is to be this much slower than that one.

@@ -96,7 +96,7 @@ class SearchParameters:
     finish_gap: float = 0.005
     finish_work: float = 0.2
     least_hasty_gap: float = 0.001  # If a narrower gap is asked for, a stall ends no search.
-    hasty_patience: Patience = Patience(0.005, 0.15, 0.2, 0.4)
+    hasty_patience: Patience = Patience(0.01, 0.15, 0.2, 0.4)
     least_overlap_gain: float = 0.05  # For less, like shards stay in one collective.
     # Without a timeout, the work grows quickly with the first tables, and then slowly.
     untimed_work: float = 1.8

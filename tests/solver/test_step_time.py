@@ -144,8 +144,8 @@ def test_no_second_round_is_run_for_the_last_digits_of_a_step(monkeypatch):
 
     monkeypatch.setattr(Stage, "_run_round", noting_gap)
     search = Search(StoppingRule(10))
-    assert 0 < check(find_plan(demo_problem(), search), search).gap <= 0.005
-    assert gaps and all(gap > 0.005 for gap in gaps[1:])
+    assert 0 < check(find_plan(demo_problem(), search), search).gap <= 0.01
+    assert gaps and all(gap > 0.01 for gap in gaps[1:])
 
 
 @pytest.mark.parametrize("then", [None, ["max_rank"]])
