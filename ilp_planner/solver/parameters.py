@@ -176,6 +176,9 @@ class TreeParameters:
     large_share: float = 0.4  # CP-SAT proves nothing with so many, so the tree gets this share.
     most_cells: int = 5_000_000  # The open nodes hold at most so many variables in all.
 
+    def are_many(self, options: int) -> bool:
+        return options > self.most_held_options
+
 
 @dataclass(frozen=True)
 class ExhaustiveParameters:

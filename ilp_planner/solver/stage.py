@@ -146,22 +146,26 @@ class Stage:
             self._relaxed_at = ceiling
             self.raise_bound(self._relaxation.bound)
 
-    def _tree_share(self) -> float:
+    def _tree_allowance(self, usable: Mask, stop: StoppingRule) -> float:
         tuning = self._parameters.tree
-        options = self._relaxation.worth_having(self.instance, self._ceiling()).sum()
-        return tuning.large_share if options > tuning.most_held_options else tuning.share
+        share = tuning.large_share if tuning.are_many(int(usable.sum())) else tuning.share
+        return stop.work * share
+
+    def _usable(self) -> Mask:
+        return self._relaxation.worth_having(self.instance, self._ceiling())
 
     def _grow_tree(self, gap: float, stop: StoppingRule) -> None:
         """The narrower the gap, the finer the splits that are worth making."""
-        instance, tuning, ceiling = self.instance, self._parameters.tree, self._ceiling()
-        step = stop.at_most(stop.work * self._tree_share() - self._tree_work)
-        if not self.best or self.is_within(gap) or step.is_met():
+        if not self.best or self.is_within(gap):
+            return
+        instance, tuning, usable = self.instance, self._parameters.tree, self._usable()
+        step = stop.at_most(self._tree_allowance(usable, stop) - self._tree_work)
+        if step.is_met():
             return
         if self._tree is None:
-            usable = self._relaxation.worth_having(instance, ceiling)
             if root_work(instance, usable, stop.rates, tuning) > step.work:
                 return
-            self._tree = Tree(instance, usable, ceiling, tuning, step)
+            self._tree = Tree(instance, usable, self.cost, tuning, step)
         self._tree.grow(self._wanted(gap), self.gap / tuning.gap_per_tolerance, step)
         self._tree_work += step.work_done
         self.raise_bound(self._tree.bound)
@@ -169,7 +173,7 @@ class Stage:
 
     def grow_tree_on_credit(self, gap: float, stop: StoppingRule) -> None:
         """Gives the tree its whole share, if the first plan left less than that and a wide gap."""
-        is_short = stop.work_left < stop.work * self._tree_share()
+        is_short = stop.work_left < self._tree_allowance(self._usable(), stop)
         if is_short and self.gap > self._parameters.tree.credit_gap:
             credit, wider = stop.step(stop.work), math.inf
             while self.gap < wider:  # Each narrower gap calls for finer splits.
@@ -213,8 +217,7 @@ class Stage:
             self._grow_tree(gap, stop)
             if patience and len(gaps) > 1 and self.gap <= patience.least_gap:
                 return
-            options = int(self._relaxation.worth_having(self.instance, self._ceiling()).sum())
-            building = building_work(self.instance, options, stop.rates)
+            building = building_work(self.instance, int(self._usable().sum()), stop.rates)
             work = max(self._round_work, tuning.models_per_round * building)
             growth, share = tuning.round_growth, tuning.most_round_share
             given = stop.work_left if stop.work_left < growth * work else work

@@ -9,7 +9,6 @@ A load's height is the most that pieces add on one rank, above the base that eve
     sum of M[t] over the terms of a limited goal <= its limit
 
 The base has the charges z. A node narrows the ranges of y, z and H, and may add `Count`s.
-Of very many options, the LP solver gets only those that its duals call for. The bound covers all.
 """
 
 from collections.abc import Mapping
@@ -18,9 +17,9 @@ from dataclasses import dataclass
 import numpy as np
 from ortools.linear_solver import pywraplp
 
-from ilp_planner.problem.arrays import Floats, Ints, Mask
+from ilp_planner.problem.arrays import Floats, Mask
 from ilp_planner.problem.goals import Goal
-from ilp_planner.solver.bound.simplex import Simplex
+from ilp_planner.solver.bound.simplex import Point, Simplex
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.parameters import TreeParameters, WorkRates
 from ilp_planner.solver.stopping import StoppingRule
@@ -43,23 +42,10 @@ class Box:
     most: Mapping[Count, float]
 
 
-@dataclass(frozen=True)
-class Point:
-    """A solution. No plan in its box costs less than `bound`, as a share of the ceiling.
-
-    Attributes:
-        prices: What one more of each variable adds to the bound.
-    """
-
-    bound: float
-    values: Floats
-    prices: Floats
-
-
 def root_work(instance: Instance, usable: Mask, rates: WorkRates, tuning: TreeParameters) -> float:
     """Estimates the work of the first solve, which grows with the square of the tables."""
     options, groups = int(usable.sum()), len(instance.groups)
-    if options > tuning.most_held_options:
+    if tuning.are_many(options):
         options = min(options, tuning.held_per_group * groups)
     each = rates.node_new_entry + rates.node_iteration_entry * groups
     return each * options * len(instance.loads)
@@ -83,7 +69,6 @@ class Program:
         self, instance: Instance, usable: Mask, ceiling: float, fill: float, tuning: TreeParameters
     ) -> None:
         """It fills the cluster's total capacities to at most `fill`."""
-        self._tuning = tuning
         self.instance, self.options = instance, np.flatnonzero(usable)
         options, charges, loads = self.options, instance.charges.amounts, len(instance.loads)
         self.takes = slice(0, len(options))
@@ -106,17 +91,12 @@ class Program:
         high = np.full(self.heights.stop + sum(terms), 1 + ROUNDING)
         high[self.takes], high[self.pays] = instance.group_sizes[self._groups], 1
         self.whole = self._box = Box(np.zeros(len(high)), high, {})
-        self._cost, self._nudges = np.zeros((2, len(high)))
+        cost, nudges = np.zeros((2, len(high)))
         firsts = self.heights.stop + np.cumsum([0, *terms])
         peaks = dict(zip(goals, map(slice, firsts, firsts[1:]), strict=True))
-        self._cost[peaks[instance.goal]] = 1
-        self._nudges[self.takes] = (self.mean + self.base[self.takes]).sum(axis=1) * _NUDGE
-        held = np.ones(len(high), dtype=bool)
-        if len(options) > tuning.most_held_options:
-            held[self.takes] = False
-            held[self._least_of_groups(self._nudges[self.takes])] = True
-        sizes = instance.group_sizes
-        self._lp = Simplex(self._cost + self._nudges, high, self._groups, sizes, held)
+        cost[peaks[instance.goal]] = 1
+        nudges[self.takes] = (self.mean + self.base[self.takes]).sum(axis=1) * _NUDGE
+        self._lp = Simplex(cost, nudges, high, self._groups, instance.group_sizes, tuning)
         self._counts: dict[Count, pywraplp.Constraint] = {}
         self._add_loads(fill)
         for goal, most in goals.items():
@@ -146,7 +126,7 @@ class Program:
         self, most: float, *parts: tuple[slice | int, Floats | float]
     ) -> pywraplp.Constraint:
         """Limits a weighted sum in every box. Each part has some variables and their weights."""
-        weights = np.zeros(len(self._cost))
+        weights = np.zeros(len(self.whole.high))
         for where, values in parts:
             weights[where] += values
         return self._lp.add_row(weights, most)
@@ -169,80 +149,14 @@ class Program:
         return bool((box.low > box.high).any() or (least > sizes).any() or (most < sizes).any())
 
     def solve(self, box: Box, stop: StoppingRule) -> Point | None:
-        """Returns None if the LP solver fails, which proves nothing. Only a deadline cuts it."""
-        old, self._box, lp = self._box, box, self._lp
-        lp.set_ranges(box.low, box.high)
+        """The point's bound holds for every plan in the box, as a share of the ceiling."""
+        old, self._box = self._box, box
+        self._lp.set_ranges(box.low, box.high)
         for count in old.most:
             self._row_of(count).SetUb(_NO_LIMIT)
         for count, most in box.most.items():
             self._row_of(count).SetUb(most * count[1])
-        self._hold_enough(box)
-        point = None
-        while solved := lp.solve(stop):
-            values, duals = solved
-            wanted, lacking = self._wanted(box, duals, stop)
-            bound, prices = self._bound(box, duals)
-            if point and point.bound > bound:  # Solutions only get better, but bounds need not.
-                bound, prices = point.bound, point.prices
-            point = Point(bound, values, prices)
-            if lacking <= self._tuning.most_lacking or stop.deadline.has_passed():
-                break
-            lp.hold(wanted)
-        return point
-
-    def _least_of_groups(self, values: Floats) -> Ints:
-        """Returns the first y of each group's least value, if that is finite."""
-        least = np.full(len(self.instance.groups), np.inf)
-        np.minimum.at(least, self._groups, values)
-        found = np.flatnonzero((values == least[self._groups]) & (values < np.inf))
-        return found[np.unique(self._groups[found], return_index=True)[1]]
-
-    def _hold_enough(self, box: Box) -> None:
-        """The options that are held must give each table a choice within the box."""
-        held, high, sizes = (
-            self._lp.held[self.takes],
-            box.high[self.takes],
-            self.instance.group_sizes,
-        )
-        while not held.all():
-            is_short = np.bincount(self._groups, high * held, len(sizes)) < sizes
-            is_open = is_short[self._groups] & ~held & (high > 0)
-            if not is_open.any():
-                return
-            self._lp.hold(
-                self._least_of_groups(np.where(is_open, self._nudges[self.takes], np.inf))
-            )
-
-    def _wanted(self, box: Box, duals: Floats, stop: StoppingRule) -> tuple[Ints, float]:
-        """Returns the best option of each group that is not held, and what they could all save.
-
-        It lowers the groups' duals by that, so that the options left out cost the bound no more.
-        """
-        is_open = ~self._lp.held[self.takes] & (box.high[self.takes] > 0)
-        if not is_open.any():
-            return np.flatnonzero(is_open), 0.0
-        stop.count_array_calls(
-            40 + 4 * len(np.flatnonzero(duals[len(self.instance.groups) :])), len(is_open)
-        )
-        prices = (self._bound(box, duals)[1] + self._nudges)[self.takes]
-        wanted = self._least_of_groups(np.where(is_open & (prices < 0), prices, np.inf))
-        groups = self._groups[wanted]
-        duals[groups] += prices[wanted]
-        return wanted, -float(prices[wanted] @ self.instance.group_sizes[groups])
-
-    def _bound(self, box: Box, duals: Floats) -> tuple[float, Floats]:
-        """Any duals give a bound, so a wrong answer from the LP solver would only weaken it."""
-        sizes = self.instance.group_sizes
-        by_group, by_row = duals[: len(sizes)], np.maximum(-duals[len(sizes) :], 0)
-        prices, credits = self._cost.copy(), list(-by_group * sizes)
-        prices[self.takes] -= by_group[self._groups]
-        for index in np.flatnonzero(by_row).tolist():
-            weights, row = self._lp.rows[index]
-            prices += weights * by_row[index]
-            credits.append(row.ub() * by_row[index])
-        least = prices * np.where(prices > 0, box.low, box.high)
-        doubt = ROUNDING * (np.abs(least).sum() + np.abs(credits).sum())
-        return float(least.sum() - np.sum(credits) - doubt), prices
+        return self._lp.solve(stop)
 
 
 def _units(instance: Instance, goals: Mapping[Goal, float]) -> Floats:

@@ -13,7 +13,8 @@ from itertools import count
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Mask
-from ilp_planner.solver.bound.program import Box, Point, Program, multiples
+from ilp_planner.solver.bound.program import Box, Program, multiples
+from ilp_planner.solver.bound.simplex import Point
 from ilp_planner.solver.bound.waste import Waste, add_cut, worst_waste
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.parameters import TreeParameters
