@@ -4,9 +4,8 @@ import warnings
 from dataclasses import replace
 
 from ilp_planner.adapter.price.catalog import Catalog
-from ilp_planner.adapter.price.variants import Variant, merged
+from ilp_planner.adapter.price.variants import Variant, split_of_option
 from ilp_planner.adapter.read.model import ModelTable
-from ilp_planner.adapter.runtime import split_in
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.problem.data import Placement, Table, device_tier
 from ilp_planner.problem.errors import PlanningWarning
@@ -29,7 +28,7 @@ def warn_of_dedup(catalog: Catalog, result: PlanResult) -> None:
         return
     for entry, (table, option, _) in zip(catalog.entries, result.choices(), strict=True):
         if entry.table.could_dedup:
-            split = merged(split_in(option))
+            split = split_of_option(option)
             factor = option.cache_factor if option.states_cache_factor else None
             variant = Variant(entry.offer_as(option), split, factor)
             (option,) = catalog.cost_model.price(_with_dedup(entry.table), [variant]).options

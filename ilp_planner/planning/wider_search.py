@@ -101,6 +101,7 @@ def _extended(
             wider = extend(catalog, variants, time_check(model, stop))
         except OutOfTimeError:
             return None
-    free = max(pricing_work(catalog), TUNING.untimed_free_pricing_work * search.is_untimed)
-    stop.count(max(0.0, pricing_work(wider) - free))
+    counted = pricing_work(catalog)
+    allowance = max(0.0, TUNING.untimed_free_pricing_work - counted)
+    search.count_pricing(pricing_work(wider) - counted, allowance)
     return replace(wider, covers=(*catalog.covers, *words))

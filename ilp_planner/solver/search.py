@@ -131,8 +131,7 @@ class _Solver:
             if goal.counts_moves and stays not in plans:
                 plans += self._without_moves(first, goal, main.share(tuning.no_moves_share))
         plans = self._meet_limits(first, plans, main)
-        plan, stage = self._minimise_first(first, plans, main)
-        bound = stage.bound
+        plan, bound, set_up_work = self._minimise_first(first, plans, main)
         if self._is_moot(plan, relative_gap(self._value(plan, first), bound)):
             return Solution(problem, plan, bound)
         limits, earlier = limits_of(objective), first
@@ -145,7 +144,7 @@ class _Solver:
                 work = min(work, tuning.tie_break_work + tuning.tie_break_work_per_item * items)
             known = [plan, *(start for start in plans if self._meets(start, limits))]
             plan = min(known, key=lambda one: self._value(one, goal))
-            if are_named or work > _set_up_work(stage.instance, [plan], stop):
+            if are_named or work > set_up_work:
                 plan = self._minimise_later(goal, limits, plan, stop.step(work))
         if self._is_hasty(first) and not are_named:
             plan = self._with_fewer_collectives(plan, first)
@@ -241,7 +240,8 @@ class _Solver:
 
     def _minimise_first(
         self, goal: Goal, plans: list[Plan], stop: StoppingRule
-    ) -> tuple[Plan, Stage]:
+    ) -> tuple[Plan, float, float]:
+        """Returns the plan, the bound, and about the work of setting up a later goal."""
         problem, gap, tuning = self.problem, self.gap, self.search.parameters.search
         limits = limits_of(problem.objective)
         limit, known_bound = limits.pop(goal, math.inf), 0.0
@@ -280,7 +280,7 @@ class _Solver:
             wanted = " that meets the limits" if problem.objective.limits else ""
             size = f"{plural(len(problem.tables), 'table')} on {plural(len(problem.ranks), 'rank')}"
             raise stop.deadline.error(f"searching for a first plan{wanted} for {size}")
-        return plan, stage
+        return plan, stage.bound, _set_up_work(stage.instance, [plan], stop)
 
     def _minimise_later(self, goal: Goal, limits: Limits, plan: Plan, stop: StoppingRule) -> Plan:
         if stop.deadline.has_passed():

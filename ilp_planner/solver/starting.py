@@ -1,5 +1,6 @@
 """Starts a search, with the work that a timeout allows or that the problem's size calls for."""
 
+import math
 from dataclasses import dataclass, field
 
 from ilp_planner.problem.settings import SolverOptions
@@ -25,9 +26,9 @@ class Search:
     seconds_per_shard: float = 1e-6
     is_untimed: bool = False
 
-    def count_pricing(self, work: float) -> None:
-        """A timeout covers the pricing too. Without one, the default options are free."""
-        self.stop.count(0 if self.is_untimed else work)
+    def count_pricing(self, work: float, allowance: float = math.inf) -> None:
+        """A timeout covers all pricing. Without one, only what exceeds the allowance counts."""
+        self.stop.count(max(0.0, work - allowance) if self.is_untimed else work)
 
 
 def start_search(

@@ -12,6 +12,7 @@ from torchrec.distributed.types import CacheParams
 
 from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.read.model import Model, ModelTable
+from ilp_planner.problem.data import Option
 
 CACHING_KERNELS = ("fused_uvm_caching", "quant_uvm_caching")
 
@@ -38,10 +39,10 @@ def split_of(sizes: Sequence[Sequence[int]]) -> Split:
     return tuple((len(list(same)), size[0], size[1]) for size, same in groupby(sizes))
 
 
-def merged(runs: Sequence[tuple[int, int, int]]) -> Split:
+def split_of_option(option: Option) -> Split:
     """Joins neighbouring runs of one size, which traffic may have priced apart."""
-    alike = groupby(runs, lambda run: (run[1], run[2]))
-    return tuple((sum(run[0] for run in same), *size) for size, same in alike)
+    alike = groupby(option.runs, lambda run: (run.rows, run.columns))
+    return tuple((sum(run.count for run in same), *size) for size, same in alike)
 
 
 def torchrec_split(model: Model, offer: ShardingOption, width: int | None) -> Split:

@@ -9,7 +9,7 @@ from ilp_planner.adapter.price.catalog import Entry
 from ilp_planner.adapter.price.storage import CACHED
 from ilp_planner.adapter.price.variants import (
     Variant,
-    merged,
+    split_of_option,
     torchrec_split,
 )
 from ilp_planner.adapter.read.model import Model, ModelTable
@@ -82,7 +82,7 @@ def new_variants(
         if (kind, kernel) not in usable or not runtime.is_fused(kernel):
             continue
         own = next(o for o in entry.options if (o.sharding_type, o.kernel) == (kind, kernel))
-        splits = [merged(runtime.split_in(own))]
+        splits = [split_of_option(own)]
         splits += [
             torchrec_split(model, offer, width) for width in widths if kind in runtime.COLUMN_TYPES
         ]
