@@ -163,6 +163,7 @@ class TreeParameters:
     """How the tree over the loads' heights is searched."""
 
     share: float = 0.15  # This is of a goal's work, for the tree that proves its bound.
+    share_per_gap: float = 4  # A wide gap gets it more, up to the `large_share`.
     credit_gap: float = 0.1  # Above this, it gets that even if the first plan took all the work.
     gap_per_tolerance: float = 20  # That tree mends no error below the gap over this.
     pieces_per_rank: int = 32  # A piece so small that this many fit under a height is not counted.
@@ -226,7 +227,6 @@ class ImproverParameters:
     most_extra_turns: float = 2.0
     solution_patience: int = 5
     best_patience: int = 6
-    polish_patience: int = 10
     runners_up: int = 4
     runner_up_within: float = 1.03
     runner_up_chance: float = 0.5
@@ -275,9 +275,10 @@ class OutlinerParameters:
     patience: int = 3
     trial_share: float = 0.4  # An outline gets this share of a turn,
     near_within: float = 1.04  # and the rest if it then costs less than this times the best.
-    retry_below: float = 0.9  # One that scores this share of the best is kept if it does not fit,
-    retry_growth: float = 1.03  # and scores so much more each time.
-    hopeless_above: float = 1.25  # A packing that scores this many times the best is not improved.
+    # Each packing that ends above so many times its outline's cost makes later turns longer.
+    packed_within: float = 1.03
+    effort_growth: float = 1.5
+    most_effort: float = 8
 
 
 @dataclass(frozen=True)
@@ -334,14 +335,15 @@ class AnnealerParameters:
 
     # A run draws where it starts. Both are shares of the cost.
     temperatures: tuple[float, ...] = (0.2, 0.5, 1.2)  # This is divided by the tables to the 1.5.
-    softnesses: tuple[float, ...] = (0.002, 0.008, 0.03)  # This is for each rank,
+    softnesses: tuple[float, ...] = (0.004, 0.012, 0.03)  # This is for each rank,
     soft_ranks: int = 64  # up to so many.
     levels: int = 16
     cooling: float = 0.77
     hardening: float = 0.77
     most_call_work: float = 0.02  # The deadline and Ctrl-C are heeded between calls.
-    swaps: float = 10  # So many swaps for each rank are followed by so many rebuilds.
+    swaps: float = 4  # So many swaps for each rank are followed by so many rebuilds.
     rebuilds: int = 4
+    burdened_chance: float = 0.4  # A swap takes a piece from a rank that overflows.
     option_chance: float = 0.6
     next_option_chance: float = 0.45
     clearing_chance: float = 0.5
@@ -352,7 +354,7 @@ class AnnealerParameters:
     slots_tried: int = 32
     # A capacity's weight rises at a drawn pace while it overflows, and falls while it does not.
     first_weight: float = 3
-    weight_paces: tuple[float, ...] = (0.002, 0.015, 0.06)
+    weight_paces: tuple[float, ...] = (0.006, 0.03, 0.1)
     falling_pace: float = 1.5
 
 

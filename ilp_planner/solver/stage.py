@@ -148,7 +148,8 @@ class Stage:
 
     def _tree_allowance(self, usable: Mask, stop: StoppingRule) -> float:
         tuning = self._parameters.tree
-        share = tuning.large_share if tuning.are_many(int(usable.sum())) else tuning.share
+        share = min(max(tuning.share, self.gap * tuning.share_per_gap), tuning.large_share)
+        share = tuning.large_share if tuning.are_many(int(usable.sum())) else share
         return stop.work * share
 
     def _usable(self) -> Mask:

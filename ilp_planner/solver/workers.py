@@ -4,8 +4,8 @@ The threads share nothing that changes, so the order in which they run cannot ma
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from ilp_planner.problem.arrays import Mask
 from ilp_planner.problem.settings import SolverOptions
@@ -43,12 +43,17 @@ class Workers:
     def __init__(
         self, instance: Instance, options: SolverOptions, parameters: SolverParameters
     ) -> None:
-        self._instance, self._tuning = instance, parameters.stage
+        self._instance, self._parameters, self._tuning = instance, parameters, parameters.stage
+        self._seed = options.seed
         self.prover = Prover(instance, options, parameters)
         self.improver = Improver(instance, options.seed, parameters)
         self._exhaustive = Exhaustive(instance, parameters.exhaustive)
         self.solutions: list[ModelResult] = []
         self.refuted = self._has_run = self._is_prover_stalled = self._is_improver_stalled = False
+
+    @cached_property
+    def _second_improver(self) -> Improver:
+        return Improver(self._instance, f"second {self._seed}", self._parameters)
 
     @property
     def bound(self) -> float:
@@ -79,7 +84,7 @@ class Workers:
         return has_many_pieces or options * instance.world > tuning.most_patient_places
 
     def _first_thread(self, known: RoundStart, asked: Asked, stop: StoppingRule) -> Packing | None:
-        """A prover that stalls on a large model seldom gains again, so the annealer takes over."""
+        """A prover that stalls on a large model seldom gains again, so an improver takes over."""
         best, annealer = known.best, self.improver.annealer
         if (
             self._is_prover_stalled
@@ -87,7 +92,7 @@ class Workers:
             and self._is_large(known, best)
             and annealer.free_tables(best)
         ):
-            return self.improver.polish(known, stop)
+            return self._second_improver.run(replace(known, solutions=[]), stop)
         self.solutions = self.prover.run(asked.worth_having, asked.wanted, asked.gap, stop)
         self.refuted = self.prover.refuted
         self._is_prover_stalled = not self._is_notable(self.prover.bound - known.bound, known)

@@ -66,6 +66,17 @@ def test_a_packing_that_overflows_is_made_to_fit_to_the_byte():
     assert found.cost() == 6 * unit
 
 
+def test_the_few_ranks_that_overflow_among_many_are_found_with_little_work():
+    ranks, rng = 256, random.Random(0)
+    sizes = [rng.randrange(10, 400) for _ in range(8 * ranks)]
+    room = [sum(sizes[rank::ranks]) + (2 if rank % 16 else -6) for rank in range(ranks)]
+    options = {f"t{n}": [option(ms=1, hbm=size)] for n, size in enumerate(sizes)}
+    instance = instance_of(problem(options, hbm=room, objective=FIRST_GOAL_ONLY))
+    dealt = [(instance.options_of(g)[0], (t % ranks,)) for t, g in enumerate(instance.group_of)]
+    start = Packing.of(instance, dealt)
+    assert all(cooled(start, StoppingRule(0.001), seed) for seed in range(5))
+
+
 def test_one_byte_too_many_leaves_no_plan():
     unit = 2**30 + 7
     assert cooled(piled([unit * n for n in (3, 3, 2, 2, 2)], hbm=(6 * unit, 6 * unit - 1))) is None

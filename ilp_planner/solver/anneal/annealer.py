@@ -56,6 +56,8 @@ class Annealer:
         per_try, done = round(rates.annealing_try / rates.annealing_load), 0
         for _ in range(tuning.levels):
             level = stop.step(each)
+            run.sort_pieces()  # Tables change their options, and so their pieces.
+            stop.count_array_calls(20, 4 * state.cells)
             while not level.is_met() and not state.best_cost * cost < enough:
                 work = min(level.work_left, tuning.most_call_work)
                 moves.anneal(state, per_try, done + math.ceil(work / rates.annealing_load))

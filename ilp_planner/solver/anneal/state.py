@@ -6,7 +6,15 @@ from itertools import chain
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Ints, Mask
-from ilp_planner.solver.compiled.library import LIFTED_FIELDS, MOST_LOADS, PIECE_FIELDS, SLOT, State
+from ilp_planner.solver.compiled.library import (
+    LIFTED_FIELDS,
+    MOST_LOADS,
+    PIECE_FIELDS,
+    RUN,
+    SLOT,
+    SPAN,
+    State,
+)
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.options import GroupOption
 from ilp_planner.solver.packing import Packing
@@ -19,6 +27,15 @@ class Run:
     state: State
     packing: Packing
     tables: Ints
+
+    def sort_pieces(self) -> None:
+        """Lists the pieces that can move, by span and then by size in the first capacity."""
+        arrays = self.state.arrays
+        runs, spans = arrays["pieces"][:, RUN], arrays["pieces"][:, SPAN]
+        cells = np.flatnonzero((spans > 0) & (spans < self.state.ranks))
+        sizes = arrays["rows"][runs[cells], np.argmax(arrays["term"] < 0)]
+        arrays["by_size"][: len(cells)] = cells[np.lexsort((sizes, spans[cells]))]
+        self.state.movable = len(cells)
 
     def best(self) -> Packing:
         arrays, options = self.state.arrays, self.packing.instance.options
@@ -100,6 +117,8 @@ class Translator:
             "best_option": options.copy(),
             "best_pieces": pieces.copy(),
             "lifted": np.zeros((len(pieces), LIFTED_FIELDS)),
+            "by_size": np.zeros(len(pieces), dtype=int),
+            "burdened": np.zeros(len(pieces), dtype=int),
             "near_top": np.zeros(instance.world * len(self._columns) + 1),
         }
         sizes = {"ranks": instance.world, "loads": len(self._columns), "cells": len(pieces)}

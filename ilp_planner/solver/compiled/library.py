@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 MOST_LOADS = 64
-PIECE_FIELDS, SLOT, LIFTED_FIELDS = 4, 3, 6
-"""A `Piece` is four numbers, of which the last is its slot. A `Lifted` is six."""
+PIECE_FIELDS, RUN, SPAN, SLOT, LIFTED_FIELDS = 4, 0, 2, 3, 6
+"""A `Piece` is four numbers, three of which have a name here. A `Lifted` is six."""
 SETTINGS = (
-    "swaps rebuilds option_chance next_option_chance clearing_chance highest_chance "
-    "pieces_cleared block_chance blink_chance slots_tried"
+    "swaps rebuilds burdened_chance option_chance next_option_chance "
+    "clearing_chance highest_chance pieces_cleared block_chance blink_chance slots_tried"
 )
 """These fields of a `State` are those of `AnnealerParameters`."""
 
@@ -44,11 +44,11 @@ class State(_WithArrays):
             ctypes.c_void_p,
             "term rows counts first_run span piece_count first_charge charges base mean largest "
             "amounts first_choice choice_count choices first_cell option payers pieces height "
-            "floor mean_height weight best_option best_pieces lifted near_top",
+            "floor mean_height weight best_option best_pieces lifted near_top by_size burdened",
         ),
         *_fields(ctypes.c_double, "best_cost temperature softness weight_rise weight_fall"),
         *_fields(ctypes.c_uint64, "random"),
-        *_fields(ctypes.c_int64, "touched tried"),
+        *_fields(ctypes.c_int64, "movable touched tried"),
         *_fields(ctypes.c_double, SETTINGS),
     ]
 

@@ -37,13 +37,16 @@ typedef struct {
     Piece *best_pieces;
     Lifted *lifted;
     double *near_top;
+    /* The first `movable` of `by_size` are cells. `burdened` has places in that list. */
+    int64_t *by_size, *burdened;
     double best_cost, temperature, softness, weight_rise, weight_fall;
     uint64_t random;
+    int64_t movable;
     /* How much has been done: the loads that were read or written, and the moves that were tried. */
     int64_t touched, tried;
     /* These are explained in `AnnealerParameters`. */
-    double swaps, rebuilds, option_chance, next_option_chance, clearing_chance, highest_chance;
-    double pieces_cleared, block_chance, blink_chance, slots_tried;
+    double swaps, rebuilds, burdened_chance, option_chance, next_option_chance;
+    double clearing_chance, highest_chance, pieces_cleared, block_chance, blink_chance, slots_tried;
 } State;
 
 /* Where each load's penalty starts, and its shape: a parabola up to `knee`, and then a line. */
@@ -198,22 +201,45 @@ static double least_energy(State *s, const int64_t *options, int64_t count) {
 
 static const double NOTHING[MOST_LOADS];
 
-static Piece *any_piece(State *s) {
-    int64_t table = below(s, s->tables);
-    return s->pieces + s->first_cell[table] + below(s, s->piece_count[s->option[table]]);
-}
-
 static void send(State *s, Piece *piece, int64_t slot) {
     shift(s, piece, -1);
     piece->slot = slot;
     shift(s, piece, 1);
 }
 
-static void swap(State *s, const Ceilings *c) {
-    Piece *one = any_piece(s), *other = any_piece(s), here = *one, there = *other;
+/* Lists the pieces on ranks that overflow in the first load that does, and returns their number. */
+static int64_t list_burdened(State *s, const Ceilings *c) {
+    int64_t count = 0, d = 0;
+    while (d < s->loads && c->overflow[d] == 0) d++;
+    if (d == s->loads) return 0;
+    EACH(at, s->movable) {
+        const Piece *piece = s->pieces + s->by_size[at];
+        const double *height = s->height + piece->slot * piece->span * s->loads + d;
+        bool is_over = false;
+        EACH(rank, piece->span) is_over |= height[rank * s->loads] + s->floor[d] > 0;
+        if (is_over) s->burdened[count++] = at;
+    }
+    s->touched += 2 * s->movable;
+    return count;
+}
+
+/* On full ranks, only pieces of about one size can trade places, so most partners are near in the
+list. A piece has none if the draw falls outside it. */
+static Piece *draw_partner(State *s, int64_t at) {
+    double drawn = uniform(s);
+    int64_t away = 1 + drawn * drawn * drawn * drawn * s->movable;
+    at += below(s, 2) ? away : -away;
+    return at >= 0 && at < s->movable ? s->pieces + s->by_size[at] : 0;
+}
+
+static void swap(State *s, const Ceilings *c, int64_t burdened) {
+    bool is_aimed = burdened && uniform(s) < s->burdened_chance;
+    int64_t at = is_aimed ? s->burdened[below(s, burdened)] : below(s, s->movable);
+    Piece *one = s->pieces + s->by_size[at], *other = draw_partner(s, at);
+    Piece here = *one, there = other ? *other : here;
     s->tried++;
-    if (here.span == s->ranks) return;
-    if (there.span != here.span || there.slot == here.slot || below(s, 5) == 0)
+    if (!here.span || here.span == s->ranks) return; /* Its table's option is newer than the list. */
+    if (there.span != here.span || there.slot == here.slot || there.run == here.run)
         other = 0, there = here, there.slot = below(s, s->ranks / here.span);
     if (there.slot == here.slot) return;
     const double *given = s->rows + here.run * s->loads;
@@ -374,7 +400,8 @@ void anneal(State *s, int64_t tried_cost, int64_t until) {
     EACH(d, s->loads) if (s->term[d] >= 0) c.knee[d] = s->softness, c.curve[d] = 0.5 / s->softness;
     settle(s, &c);
     while (s->touched + tried_cost * s->tried < until) {
-        EACH(i, s->swaps * s->ranks) swap(s, &c);
+        int64_t burdened = list_burdened(s, &c);
+        if (s->movable) EACH(i, s->swaps * s->ranks) swap(s, &c, burdened);
         EACH(d, s->loads) if (s->term[d] < 0) {
             double weight = s->weight[d] * (c.overflow[d] > 0 ? s->weight_rise : s->weight_fall);
             s->weight[d] = smaller(larger(weight, 1e-3), 1e4);

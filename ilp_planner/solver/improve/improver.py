@@ -44,10 +44,9 @@ class RoundStart:
 class Improver:
     """Gives turns to its tactics, and more of them to those that have paid off lately."""
 
-    def __init__(self, instance: Instance, seed: int, parameters: SolverParameters) -> None:
+    def __init__(self, instance: Instance, seed: int | str, parameters: SolverParameters) -> None:
         self._instance, self._rng = instance, random.Random(seed)
         self._parameters, self._tuning = parameters, parameters.improver
-        self._polishing_rng = random.Random(f"polishing {seed}")
         self.annealer = Annealer(instance, parameters.annealer)
         self._outliner = Outliner(instance, self.annealer, self._rng, parameters)
         self._topics: dict[str, list[str]] = {}
@@ -66,8 +65,8 @@ class Improver:
         self._turn_work = self._tuning.turn_work + self._tuning.turn_work_per_rank * instance.world
         self._turn_work += self._tuning.turn_work_per_table * len(instance.group_of)
 
-    def _local_search(self, known: RoundStart, rng: random.Random) -> LocalSearch:
-        instance, relaxation = self._instance, known.relaxation
+    def _local_search(self, known: RoundStart) -> LocalSearch:
+        instance, relaxation, rng = self._instance, known.relaxation, self._rng
         usable = relaxation.worth_having(instance, known.ceiling * self._tuning.option_slack)
         regret = np.where(usable, relaxation.regret, np.inf)
         local = LocalSearch(instance, regret, rng, self._parameters.local_search, self.annealer)
@@ -77,22 +76,19 @@ class Improver:
 
     def with_plan(self, known: RoundStart, plan: PartialPlan, stop: StoppingRule) -> RoundStart:
         """Returns what is known with this plan, if that is valid and cheaper."""
-        local = self._local_search(known, self._rng)
+        local = self._local_search(known)
         if packing := local.complete(plan, known.ceiling, stop):
             local.offer(packing, stop)
         return replace(known, best=local.best, ceiling=min(known.ceiling, local.cost))
 
-    def polish(self, known: RoundStart, stop: StoppingRule) -> Packing | None:
-        """Only searches on from the best plan. Another thread may `run` at the same time."""
-        local = self._local_search(known, self._polishing_rng)
-        while local.best and local.cost > known.enough and not stop.is_met():
-            local.improve(local.best.copy(), known.enough, self._tuning.polish_patience, stop)
-            stop.count(stop.rates.least_step)
-        return local.best
+    def _turn(self, stop: StoppingRule) -> StoppingRule:
+        """A turn has the usual work even if less is left, and more only if that is left."""
+        wanted = min(self._turn_work * self._outliner.effort, stop.work_left)
+        return stop.step(max(self._turn_work, wanted))
 
     def run(self, known: RoundStart, stop: StoppingRule) -> Packing | None:
         """Works for one round, and returns the best plan that is known at its end."""
-        tuning, local = self._tuning, self._local_search(known, self._rng)
+        tuning, local = self._tuning, self._local_search(known)
         for number, found in enumerate(reversed(known.solutions)):
             if local.cost > known.enough and not (number and stop.is_met()):
                 self._complete(found, local, known, stop)
@@ -100,7 +96,7 @@ class Improver:
             tactic = min(self._tactics, key=self._work_used.__getitem__)
             tactic = tactic if local.best else self._choose_again
             before, work_before = local.cost, stop.work_done
-            tactic(local, known, stop.step(self._turn_work))
+            tactic(local, known, self._turn(stop))
             stop.count(stop.rates.least_step)
             paid_off = before - local.cost > tuning.notable_gain * (local.cost - known.bound)
             discount = tuning.paid_off_discount if paid_off else 1.0
@@ -130,13 +126,14 @@ class Improver:
     def _search_locally(self, local: LocalSearch, known: RoundStart, stop: StoppingRule) -> None:
         """Goes on from the best plan, or from one that is nearly as good."""
         tuning, others = self._tuning, self._runners_up
+        patience = round(tuning.best_patience * self._outliner.effort)
         is_close = others and others[0][0] < local.cost * tuning.runner_up_within
         if is_close and self._rng.random() < tuning.runner_up_chance:
             _, turns, packing = others.pop(0)
-            better = local.improve(packing.copy(), known.enough, tuning.best_patience, stop)
+            better = local.improve(packing.copy(), known.enough, patience, stop)
             self._remember(better, local, turns + 1)
         elif local.best:
-            local.improve(local.best.copy(), known.enough, tuning.best_patience, stop)
+            local.improve(local.best.copy(), known.enough, patience, stop)
 
     def pack_first_outlines(
         self,
@@ -151,7 +148,7 @@ class Improver:
         self._outliner.add_ladder(usable, ceiling, stop)
         self._outliner.add_by_hosts(usable, ceiling, stop)
         for _ in range(tuning.first_turns):
-            found = self._outliner.improve_next(ceiling, bound, stop.step(self._turn_work))
+            found = self._outliner.improve_next(ceiling, bound, self._turn(stop))
             if found and found.cost() < ceiling:
                 best, ceiling = found, found.cost()
             if stop.is_met():
@@ -165,9 +162,7 @@ class Improver:
             usable &= self._with_topics_settled(local.best) & self._without_a_charge(local.best)
             if not stop.is_met():
                 self._outliner.add_at_random(usable, local.best, most_cost, stop)
-        if found := self._outliner.improve_next(
-            most_cost, known.enough, stop.step(self._turn_work)
-        ):
+        if found := self._outliner.improve_next(most_cost, known.enough, stop.step(stop.work)):
             local.offer(found, stop)
             self._remember(found, local)
 
@@ -211,7 +206,7 @@ class Improver:
         usable = known.relaxation.worth_having(instance, most_cost)
         scope = ModelScope(usable, instance.in_blocks, most_cost, even_rows=True, by_hosts=True)
         how = tuning.model_gap, rng.randrange(SEEDS), WITHOUT_LP
-        longer = stop.step(stop.work * tuning.host_turns)
+        longer = stop.step(self._turn_work * tuning.host_turns)
         found = solve_model(instance, scope, self._parameters.model, longer, *how)
         if found.solution:
             self._complete(found, local, known, stop)

@@ -5,7 +5,7 @@ fewer collectives cost a little more and can. Only packing tells how much restri
 """
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -36,7 +36,12 @@ class _Start:
 
 
 class Outliner:
-    """Keeps the outlines that wait to be improved."""
+    """Keeps the outlines that wait to be improved.
+
+    Attributes:
+        effort: How many times the usual work a turn calls for. It grows as outlines pack badly,
+            since one long annealing then gets further than several short ones.
+    """
 
     def __init__(
         self,
@@ -52,6 +57,7 @@ class Outliner:
         self._types = np.array([option.priced.sharding_type for option in instance.options])
         self._waiting: list[_Start] = []
         self._seen: set[bytes] = set()
+        self.effort = 1.0
 
     def add_ladder(self, usable: Mask, ceiling: float, stop: StoppingRule) -> None:
         """Adds outlines with ever smaller pieces, until those cost more than the ceiling."""
@@ -114,18 +120,14 @@ class Outliner:
         most = ceiling * (1 - tuning.least_gain)
         self._waiting = [start for start in self._waiting if start.outline.cost < most]
         start = min(self._waiting, key=lambda one: one.score, default=None)
-        if start is None or start.score > ceiling * tuning.hopeless_above:
+        if start is None:
             return None
         self._waiting = [one for one in self._waiting if one is not start]
-        aim, step = start.outline.cost, stop.share(tuning.trial_share)
-        found = start.search.improve(start.packing, max(aim, enough), tuning.patience, step, aim)
+        aim, patience = start.outline.cost, round(tuning.patience * self.effort)
+        step = stop.share(tuning.trial_share)
+        found = start.search.improve(start.packing, max(aim, enough), patience, step, aim)
         if found and step.is_met() and found.cost() < ceiling * tuning.near_within:
-            found = start.search.improve(found.copy(), max(aim, enough), tuning.patience, stop)
-        if not found and start.score < ceiling * tuning.retry_below:
-            # Among many ranks, the annealer seldom finds the few that overflow. A descent does.
-            how = start.outline.regret, self._rng, self._parameters.local_search
-            search = LocalSearch(self._instance, *how)
-            self._waiting.append(
-                replace(start, score=start.score * tuning.retry_growth, search=search)
-            )
+            found = start.search.improve(found.copy(), max(aim, enough), patience, stop)
+        if not found or found.cost() > aim * tuning.packed_within:
+            self.effort = min(self.effort * tuning.effort_growth, tuning.most_effort)
         return found
