@@ -171,6 +171,7 @@ class TreeParameters:
     option_weight: float = 0.3  # A split on one option is worth less than one on a height.
     cut_factors: tuple[float, ...] = (1.2, 1.6, 2.2, 3, 5, 9, 20, 60)
     most_cuts: int = 40
+    most_kept_groups: int = 16  # So many groups of `together` and `same_host` get rows.
     most_held_options: int = 10_000  # With more, the LP solver is given options as it needs them,
     most_lacking: float = 1e-4  # until the others could save no more than this share of the cost.
     held_per_group: int = 6  # It then has about so many.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.scip import solve_textbook
-from ilp_planner import Objective, SolverOptions
+from ilp_planner import Objective, PlacementRules, SolverOptions
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.solver.bound import simplex
 from ilp_planner.solver.bound.relaxation import relax
@@ -93,6 +93,18 @@ def test_a_rank_that_one_table_fills_has_no_room_for_a_share_of_the_work():
     assert brute_force(given) == pytest.approx(8)
     assert grown(given, 20, most_cuts=0).bound == pytest.approx(5, rel=1e-5)
     assert grown(given, 20).bound == pytest.approx(8, rel=1e-5)
+
+
+@pytest.mark.parametrize(("rule", "cost"), [("together", 8), ("same_host", 4)])
+def test_tables_that_are_kept_together_load_only_their_own_ranks(rule, cost):
+    options = {name: [option(ms=2)] for name in "abcd"} | {name: [option(ms=1)] for name in "ef"}
+    rules = PlacementRules(**{rule: [list("ef"), list("abcd")]})
+    given = problem(
+        options, hbm=[100] * 6, ranks_per_host=2, rules=rules, objective=FIRST_GOAL_ONLY
+    )
+    assert grown(given, 20, most_kept_groups=0).bound < 3.01
+    assert grown(given, 20, most_kept_groups=1).bound == pytest.approx(cost, rel=1e-5)
+    assert solve_textbook(given) == ("OPTIMAL", pytest.approx(cost))
 
 
 def test_an_outline_has_the_options_whose_pieces_come_out_even():

@@ -6,6 +6,7 @@ A load's height is the most that pieces add on one rank, above the base that eve
     sum of y[o] over the options of g = n[g]
     base[d] + H[d] <= M[t] for a load d of the term t, and <= the largest room[d]
     load of all pieces <= ranks * H[d], and load of all options <= total room[d]
+    load of the pieces of tables that a rule keeps on k ranks <= k * H[d]
     sum of M[t] over the terms of a limited goal <= its limit
 
 The base has the charges z. A node narrows the ranges of y, z and H, and may add `Count`s.
@@ -19,6 +20,7 @@ from ortools.linear_solver import pywraplp
 
 from ilp_planner.problem.arrays import Floats, Mask
 from ilp_planner.problem.goals import Goal
+from ilp_planner.problem.rules.placement import SameHost, Together
 from ilp_planner.solver.bound.simplex import Point, Simplex
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.parameters import TreeParameters, WorkRates
@@ -99,6 +101,7 @@ class Program:
         self._lp = Simplex(cost, nudges, high, self._groups, instance.group_sizes, tuning)
         self._counts: dict[Count, pywraplp.Constraint] = {}
         self._add_loads(fill)
+        self._add_rules(tuning.most_kept_groups)
         for goal, most in goals.items():
             self._add_goal(goal, most, peaks[goal])
 
@@ -121,6 +124,21 @@ class Program:
                 total *= 1 if d == instance.table_load else fill
                 if total < room or d not in self.stacked:
                     self.add_row(total, (chosen, self.base[:, d]), (self.takes, self.mean[:, d]))
+
+    def _add_rules(self, most_groups: int) -> None:
+        """Of the groups of tables that are kept on few ranks, the most crowded get rows."""
+        instance, rules = self.instance, self.instance.rules
+        least = instance.least_by_group(instance.least_cost)
+        kept = [
+            ([instance.group_of[table] for table in tables], rule.most_ranks(rules.cluster))
+            for rule, tables in [*rules.of_kind(Together), *rules.of_kind(SameHost)]
+        ]
+        kept.sort(key=lambda one: -least[one[0]].sum() / one[1])
+        for groups, ranks in kept[:most_groups]:
+            crowding = np.isin(self._groups, groups) * instance.world / ranks
+            for d in self.stacked:
+                pieces = self.takes, self.mean[:, d] * crowding
+                self.add_row(0, pieces, (self.heights.start + d, -1))
 
     def add_row(
         self, most: float, *parts: tuple[slice | int, Floats | float]

@@ -162,7 +162,7 @@ class Improver:
             usable &= self._with_topics_settled(local.best) & self._without_a_charge(local.best)
             if not stop.is_met():
                 self._outliner.add_at_random(usable, local.best, most_cost, stop)
-        if found := self._outliner.improve_next(most_cost, known.enough, stop.step(stop.work)):
+        if found := self._outliner.improve_next(most_cost, known.enough, self._turn(stop)):
             local.offer(found, stop)
             self._remember(found, local)
 

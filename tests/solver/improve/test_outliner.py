@@ -11,13 +11,24 @@ from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import brute_force, instance_of, option, problem
 
 
-def outlined(given, work):
+def with_ladder(given, ceiling, work=1):
     instance = instance_of(given)
     annealer, stop = Annealer(instance, DEFAULT_PARAMETERS.annealer), StoppingRule(work)
     outliner = Outliner(instance, annealer, random.Random(0), DEFAULT_PARAMETERS)
-    outliner.add_ladder(np.ones(len(instance.options), dtype=bool), 99, stop)
+    outliner.add_ladder(np.ones(len(instance.options), dtype=bool), ceiling, stop)
+    return outliner
+
+
+def outlined(given, work):
+    outliner = with_ladder(given, 99, work)
     found = [outliner.improve_next(99, 0, StoppingRule(0.05)) for _ in range(3)]
     return min((packing.cost() for packing in found if packing), default=None)
+
+
+def three_and_two(hbm):
+    """Packing the largest first puts 3 + 2 + 2 on one rank, where 6 is the best."""
+    tables = {f"t{n}": [option(ms=size, hbm=10 * size)] for n, size in enumerate((3, 3, 2, 2, 2))}
+    return problem(tables, hbm=(hbm, hbm), objective=Objective(then=[]))
 
 
 def unpackable_whole():
@@ -36,3 +47,15 @@ def test_smaller_pieces_are_chosen_where_the_cheapest_cannot_be_packed():
 
 def test_no_tree_is_begun_whose_first_solve_would_take_all_of_the_work():
     assert outlined(unpackable_whole(), 1e-6) is None
+
+
+def test_an_outline_is_improved_however_badly_it_is_packed_at_first():
+    outliner = with_ladder(three_and_two(61), ceiling=6.1)
+    assert outliner.improve_next(6.1, 0, StoppingRule(1)).cost() == 6
+
+
+@pytest.mark.parametrize(("work", "cost", "effort"), [(1, 6, 1), (0, None, 1.5)])
+def test_only_an_outline_that_packs_badly_raises_the_effort(work, cost, effort):
+    outliner = with_ladder(three_and_two(65), ceiling=20)
+    found = outliner.improve_next(20, 0, StoppingRule(work))
+    assert (found and found.cost(), outliner.effort) == (cost, effort)
