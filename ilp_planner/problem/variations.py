@@ -1,18 +1,23 @@
 """Copies of a problem with one thing changed. No change here alters a price."""
 
 from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from ilp_planner.problem.data import TIERS, Capacity, Option, Problem, Table
 from ilp_planner.problem.rules.placement import rules_in, stating_only
+from ilp_planner.problem.settings import objective_for
 
 AMPLE_BYTES = 2**52
 """This is more memory than any model needs, so adding it lifts a capacity."""
 
 
 def with_objective(problem: Problem, **changes: Any) -> Problem:
-    return replace(problem, objective=replace(problem.objective, **changes))
+    """Unlike `replace`, it does not check every option again, which is slow on large problems."""
+    changed, objective = copy(problem), replace(problem.objective, **changes)
+    object.__setattr__(changed, "objective", objective_for(objective, problem.step_model))
+    return changed
 
 
 def first_goal_only(problem: Problem) -> Problem:

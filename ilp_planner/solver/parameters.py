@@ -110,6 +110,7 @@ class SearchParameters:
     # The search ends early enough for its plan to be checked within the timeout.
     kept_share: float = 0.03
     kept_seconds_per_table: float = 1e-4
+    kept_seconds_per_set_up: float = 1.5  # This is for each unit of a stage's work to set up.
 
 
 @dataclass(frozen=True)

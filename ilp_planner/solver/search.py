@@ -182,6 +182,11 @@ class _Solver:
         slack = 1 + LIMIT_SLACK / 2
         return all(self._value(plan, goal) <= limit * slack for goal, limit in limits.items())
 
+    def _starts(self, goal: Goal, limits: Limits, plans: Sequence[Plan]) -> list[Plan]:
+        if task_of(self.problem, self.rules, goal, limits).can_merge_collectives:
+            plans = [merge_collectives(self.problem, plan) for plan in plans]
+        return [plan for plan in plans if self._meets(plan, limits)]
+
     def _stage(
         self,
         phase: str | None,
@@ -192,11 +197,9 @@ class _Solver:
     ) -> Stage:
         """Sets up a stage and looks for its first plan. Without a `phase`, it reports nothing."""
         problem, search, tuning = self.problem, self.search, self.search.parameters.search
-        if task_of(problem, self.rules, goal, limits).can_merge_collectives:
-            plans = [merge_collectives(problem, plan) for plan in plans]
-        plans = [plan for plan in plans if self._meets(plan, limits)]
+        plans = self._starts(goal, limits, plans)
         instance = Instance(problem, self.rules, goal, limits, plans)
-        stop.count(_set_up_work(instance, plans, stop))
+        stop.count(set_up_work := _set_up_work(instance, plans, stop))
 
         def on_round(stage: Stage) -> None:
             if phase:
@@ -205,6 +208,8 @@ class _Solver:
                 seconds += search.seconds_per_shard * (
                     stage.best.shard_count() if stage.best else 0
                 )
+                if stage.best:  # The next stage may begin at the last moment.
+                    seconds += set_up_work * tuning.kept_seconds_per_set_up
                 stop.deadline.keep_back(tuning.kept_share, seconds)
 
         stage = Stage(instance, plans, search.options, search.parameters, on_round)
@@ -254,11 +259,13 @@ class _Solver:
             _refuse_if_impossible(easier)
             plans = [*plans, *filter(None, [easier.plan])]
             known_bound = easier.bound
-        stage, most_bound = (
-            self._stage("searching", goal, limits, plans, stop),
-            limit * (1 + LIMIT_SLACK),
-        )
-        stage.raise_bound(known_bound if goal.is_at_least_easier(problem) else 0.0)
+        known_bound = known_bound if goal.is_at_least_easier(problem) else 0.0
+        is_late = self.easier_bound is not None and stop.deadline.has_passed()
+        if is_late and (starts := self._starts(goal, limits_of(problem.objective), plans)):
+            return min(starts, key=lambda plan: self._value(plan, goal)), known_bound, math.inf
+        stage = self._stage("searching", goal, limits, plans, stop)
+        most_bound = limit * (1 + LIMIT_SLACK)
+        stage.raise_bound(known_bound)
         if self.search.is_untimed:
             stage.grow_tree_on_credit(gap, stop)
         stage.search(

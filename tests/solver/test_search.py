@@ -21,6 +21,7 @@ from ilp_planner import (
 )
 from ilp_planner.problem.data import Placement
 from ilp_planner.problem.result import make_result
+from ilp_planner.problem.variations import first_goal_only, with_objective
 from ilp_planner.solver.bound.prover import Prover
 from ilp_planner.solver.improve.improver import Improver
 from ilp_planner.solver.parameters import SearchParameters, SolverParameters, WorkRates
@@ -70,6 +71,28 @@ def test_when_the_deadline_cuts_the_search_the_best_plan_is_returned_and_marked(
     result = check(find_plan(tight(), cut), cut)
     assert (result.reproducible, result.status, len(steps)) == (False, "budget", 1)
     assert result.objective_ms == pytest.approx(steps[0].best)
+
+
+def test_no_second_search_is_set_up_after_the_deadline(monkeypatch):
+    given, first = tight(), Search(StoppingRule(0.05))
+    found, late = find_plan(given, first), Search(StoppingRule(20, Deadline(0)))
+    monkeypatch.delattr("ilp_planner.solver.search.Instance")
+    path = with_objective(given, minimize="critical_path")
+    result = check(find_plan(path, late, [found.plan], easier_bound=found.bound), late)
+    assert (result.lower_bound_ms, result.reproducible) == (found.bound, False)
+    assert result.objective_ms <= check(found, first).critical_path_ms
+
+
+def test_time_is_kept_back_for_setting_up_the_next_search():
+    def seconds_left(each):
+        tuning = SolverParameters(search=SearchParameters(kept_seconds_per_set_up=each))
+        stop = StoppingRule(
+            0.05, Deadline(50, lambda: 0), WorkRates(option_set_up=0, table_set_up=0.01)
+        )
+        find_plan(first_goal_only(tight(40)), Search(stop, parameters=tuning))
+        return stop.deadline.seconds_left
+
+    assert seconds_left(0) - seconds_left(2) == pytest.approx(2 * 40 * 0.01)
 
 
 def test_progress_reports_a_falling_cost_and_a_rising_bound():
