@@ -164,8 +164,8 @@ class TreeParameters:
     """How the tree over the loads' heights is searched."""
 
     share: float = 0.15  # This is of a goal's work, for the tree that proves its bound.
-    share_per_gap: float = 4  # A wide gap gets it more, up to the `large_share`.
-    credit_gap: float = 0.1  # Above this, it gets that even if the first plan took all the work.
+    # Above this, it gets that even if the first plan took all the work, and more on a large model.
+    wide_gap: float = 0.1
     gap_per_tolerance: float = 20  # That tree mends no error below the gap over this.
     pieces_per_rank: int = 32  # A piece so small that this many fit under a height is not counted.
     sizes: int = 40  # Pieces are counted in multiples of at most so many sizes.
@@ -193,6 +193,7 @@ class ExhaustiveParameters:
     first_step: float = 0.02
     least_step: float = 0.01
     easy_work: float = 0.015
+    easy_growth: float = 3  # It is also easy if it takes under this times the work of the last.
     gap_share: float = 0.25  # After a plan, it asks for one that is this share of the gap cheaper.
     call_work: float = 0.005  # The deadline and Ctrl-C are heeded between calls.
     least_price: float = 0.1  # The first capacity is worth at least this share of the cost.
@@ -290,6 +291,7 @@ class LocalSearchParameters:
     hosts_first_chance: float = 0.5
     # Where the annealer can move every table, it has this chance of following a descent.
     descent_chance: float = 0.25
+    close_within: float = 1.1  # It always does if the packing costs under this times its aim.
     descent_share: float = 0.5
     least_annealed_gap: float = 0.005
     annealing_work: float = 0.01  # This and the next are for each unit of patience.

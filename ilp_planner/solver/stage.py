@@ -147,10 +147,13 @@ class Stage:
             self.raise_bound(self._relaxation.bound)
 
     def _tree_allowance(self, usable: Mask, stop: StoppingRule) -> float:
-        tuning = self._parameters.tree
-        share = min(max(tuning.share, self.gap * tuning.share_per_gap), tuning.large_share)
-        share = tuning.large_share if tuning.are_many(int(usable.sum())) else share
-        return stop.work * share
+        """It gets more where CP-SAT's model is too large to prove much."""
+        tuning, options = self._parameters.tree, int(usable.sum())
+        is_large = options * self.instance.world > self._tuning.most_patient_places
+        is_wide = is_large and self.gap > tuning.wide_gap
+        return stop.work * (
+            tuning.large_share if is_wide or tuning.are_many(options) else tuning.share
+        )
 
     def _usable(self) -> Mask:
         return self._relaxation.worth_having(self.instance, self._ceiling())
@@ -175,7 +178,7 @@ class Stage:
     def grow_tree_on_credit(self, gap: float, stop: StoppingRule) -> None:
         """Gives the tree its whole share, if the first plan left less than that and a wide gap."""
         is_short = stop.work_left < self._tree_allowance(self._usable(), stop)
-        if is_short and self.gap > self._parameters.tree.credit_gap:
+        if is_short and self.gap > self._parameters.tree.wide_gap:
             credit, wider = stop.step(stop.work), math.inf
             while self.gap < wider:  # Each narrower gap calls for finer splits.
                 wider = self.gap

@@ -108,3 +108,17 @@ def test_it_stops_amid_the_shards_of_one_table():
     every = np.ones(len(instance.options), dtype=bool)
     assert not search.run(lambda _: every, without_capacities(instance), 9, 0.001, stop)
     assert search.bound == 0 and stop.work_done < 0.02
+
+
+def test_a_question_that_is_too_hard_gives_way_to_one_that_can_be_answered(monkeypatch):
+    given = problem({name: [option(ms=2)] for name in "abc"}, objective=FIRST_GOAL_ONLY)
+    search = Exhaustive._search
+
+    def only_up_to_three(exhaustive, question, stop):
+        if question.cost > 3:
+            stop.count(stop.work_left)
+        return search(exhaustive, question, stop)
+
+    monkeypatch.setattr(Exhaustive, "_search", only_up_to_three)
+    assert searched(given, 4, runs=1, first_step=1)[0] == 0
+    assert searched(given, 4, runs=2, first_step=1)[0] == pytest.approx(2)

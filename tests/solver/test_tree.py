@@ -9,7 +9,7 @@ from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.solver.bound import simplex
 from ilp_planner.solver.bound.relaxation import relax
 from ilp_planner.solver.bound.tree import Tree
-from ilp_planner.solver.parameters import SolverParameters, TreeParameters
+from ilp_planner.solver.parameters import SolverParameters, StageParameters, TreeParameters
 from ilp_planner.solver.stage import Stage
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import (
@@ -64,19 +64,16 @@ def test_without_a_timeout_it_grows_even_if_the_first_plan_took_all_the_work(
     assert result.lower_bound_ms == pytest.approx(bound, rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("tuning", "share"),
-    [
-        (TreeParameters(most_held_options=6, share_per_gap=0), 0.15),
-        (TreeParameters(most_held_options=5, share_per_gap=0), 0.4),
-        (TreeParameters(), 0.4),
-    ],
-)
-def test_very_many_options_or_a_wide_gap_get_the_tree_more_work_and_all_of_it_on_credit(
-    monkeypatch, tuning, share
+@pytest.mark.parametrize(("held", "places", "share"), [(6, 30, 0.15), (5, 30, 0.4), (6, 29, 0.4)])
+def test_on_a_large_model_the_tree_gets_more_work_and_all_of_it_on_credit(
+    monkeypatch, held, places, share
 ):
     given, steps = problem({f"t{n}": [option(ms=2 + n / 10)] for n in range(6)}, hbm=[100] * 5), []
-    stage = Stage(instance_of(given), [], SolverOptions(), SolverParameters(tree=tuning))
+    parameters = SolverParameters(
+        stage=StageParameters(most_patient_places=places),
+        tree=TreeParameters(most_held_options=held),
+    )
+    stage = Stage(instance_of(given), [], SolverOptions(), parameters)
     stage.find_first_plan(stop := StoppingRule(1))
     stop.count(stop.work_left)
     grow = Tree.grow

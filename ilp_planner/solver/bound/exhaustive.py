@@ -18,7 +18,7 @@ from ilp_planner.solver.stopping import StoppingRule
 
 
 class Exhaustive:
-    """Keeps an unanswered question from one run to the next.
+    """Keeps an unanswered question from one run to the next, and then asks for less.
 
     Attributes:
         can_gain: The problem suits it, and it has not yet solved the easier one that it is shown.
@@ -27,7 +27,7 @@ class Exhaustive:
     def __init__(self, instance: Instance, parameters: ExhaustiveParameters) -> None:
         self._instance, self._tuning = instance, parameters
         self._question: Question | None = None
-        self._step, self.bound = parameters.first_step, 0.0
+        self._step, self._easy_work, self.bound = parameters.first_step, parameters.easy_work, 0.0
         is_small = len(instance.group_of) <= parameters.most_tables
         is_small &= (
             instance.world <= parameters.most_ranks and 2 * len(instance.loads) <= MOST_LOADS
@@ -46,9 +46,8 @@ class Exhaustive:
         """Works on whether any plan costs `wanted` or less, and returns the best that it meets."""
         instance, tuning, found = self._instance, self._tuning, None
         while self.can_gain and self.bound < wanted and not stop.is_met():
-            question = self._question
+            question, most = self._question, min(wanted, self.bound + wanted * self._step)
             if question is None or question.cost <= self.bound:
-                most = min(wanted, self.bound + wanted * self._step)
                 usable = worth_having(most)
                 stop.count(stop.rates.least_step + stop.rates.option_set_up * usable.sum())
                 if not instance.covers_all(usable):
@@ -56,7 +55,7 @@ class Exhaustive:
                     continue
                 question = self._question = Question(instance, usable, relaxation, most, tuning)
                 question.branches.share_wanted = 1 - gap * tuning.gap_share
-            question.lower_to(wanted)
+            question.lower_to(most)
             is_answered, found = self._search(question, stop), question.found()
             if is_answered:
                 # It proves nothing new only if the easier problem has a plan at the bound.
@@ -64,8 +63,11 @@ class Exhaustive:
                 self.bound = max(self.bound, question.cost)
                 if found:
                     break
-                is_easy = question.branches.touched * stop.rates.branching_load < tuning.easy_work
-                self._step = max(self._step * (2 if is_easy else 0.5), tuning.least_step)
+            work = question.branches.touched * stop.rates.branching_load
+            is_easy = is_answered and work < self._easy_work
+            if is_answered:
+                self._easy_work = max(tuning.easy_work, work * tuning.easy_growth)
+            self._step = max(self._step * (2 if is_easy else 0.5), tuning.least_step)
         return found
 
     def _search(self, question: Question, stop: StoppingRule) -> bool:

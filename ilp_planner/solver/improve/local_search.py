@@ -85,7 +85,7 @@ class LocalSearch:
 
         It ends at a cost of `enough`, and goes on for longer with more `patience`. The annealer
         gets further than a descent does. But it cannot move the tables that rules bind, it seldom
-        keeps within a tight limit, and it stirs up the whole plan even for the last digits.
+        keeps within a tight limit, and it stirs up the whole plan even where little is amiss.
         """
         annealer, tuning, tables = self._annealer, self._tuning, len(packing.option)
         near = enough * (1 + tuning.least_annealed_gap)
@@ -94,7 +94,8 @@ class LocalSearch:
         if is_near or not (annealer and (free := annealer.free_tables(packing))):
             return self._aim_ever_lower(packing, enough, patience, stop, aim)
         is_bound = free < tables or bool(self._instance.limits)
-        descends = is_bound or self._rng.random() < tuning.descent_chance
+        is_close = aim is not None and packing.cost() < aim * tuning.close_within
+        descends = is_bound or is_close or self._rng.random() < tuning.descent_chance
         step = stop.share(tuning.descent_share * descends)
         own_best = self._aim_ever_lower(packing, enough, patience, step, aim)
         if self.best and self.cost <= near:

@@ -59,3 +59,12 @@ def test_only_an_outline_that_packs_badly_raises_the_effort(work, cost, effort):
     outliner = with_ladder(three_and_two(65), ceiling=20)
     found = outliner.improve_next(20, 0, StoppingRule(work))
     assert (found and found.cost(), outliner.effort) == (cost, effort)
+
+
+def test_a_packing_that_is_nearly_right_is_mended_before_it_is_annealed(monkeypatch):
+    monkeypatch.setattr(Annealer, "cool", lambda *_: None)
+    sizes = enumerate((30, 30, 20, 20, 20))
+    tables = {f"t{n}": [option(ms=size, hbm=size)] for n, size in sizes}
+    tables |= {name: [option(ms=100, hbm=100)] for name in "ab"}
+    given = problem(tables, hbm=(165, 165), objective=Objective(then=[]))
+    assert with_ladder(given, 200).improve_next(200, 0, StoppingRule(1)).cost() == 160
