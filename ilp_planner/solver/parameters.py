@@ -141,6 +141,9 @@ class StageParameters:
     exhaustive_shares: tuple[float, float] = (0.5, 0.85)  # The second holds after a stall.
     models_per_round: float = 2.5  # A round is long enough to build a model this many times.
 
+    def is_large(self, options: int, ranks: int) -> bool:
+        return options * ranks > self.most_patient_places
+
 
 @dataclass(frozen=True)
 class ModelParameters:

@@ -149,11 +149,9 @@ class Stage:
     def _tree_allowance(self, usable: Mask, stop: StoppingRule) -> float:
         """It gets more where CP-SAT's model is too large to prove much."""
         tuning, options = self._parameters.tree, int(usable.sum())
-        is_large = options * self.instance.world > self._tuning.most_patient_places
-        is_wide = is_large and self.gap > tuning.wide_gap
-        return stop.work * (
-            tuning.large_share if is_wide or tuning.are_many(options) else tuning.share
-        )
+        is_wide = self.gap > tuning.wide_gap and self._tuning.is_large(options, self.instance.world)
+        share = tuning.large_share if is_wide or tuning.are_many(options) else tuning.share
+        return stop.work * share
 
     def _usable(self) -> Mask:
         return self._relaxation.worth_having(self.instance, self._ceiling())

@@ -78,10 +78,10 @@ class Workers:
 
     def _is_large(self, known: RoundStart, best: Packing) -> bool:
         instance, tuning = self._instance, self._tuning
-        options = known.relaxation.worth_having(instance, known.ceiling).sum()
+        options = int(known.relaxation.worth_having(instance, known.ceiling).sum())
         pieces = sum(len(slots) for _, slots in best.choices())
         has_many_pieces = pieces > tuning.most_patient_pieces * len(best.option)
-        return has_many_pieces or options * instance.world > tuning.most_patient_places
+        return has_many_pieces or tuning.is_large(options, instance.world)
 
     def _first_thread(self, known: RoundStart, asked: Asked, stop: StoppingRule) -> Packing | None:
         """A prover that stalls on a large model seldom gains again, so an improver takes over."""
