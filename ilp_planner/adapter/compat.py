@@ -380,12 +380,16 @@ class ListingEnumerator(EmbeddingEnumerator):
         speed_up(self)
 
     def list_options(
-        self, module: nn.Module, sharders: Sequence[Any], check_buckets: Callable[[str, int], None]
+        self,
+        module: nn.Module,
+        sharders: Sequence[Any],
+        check_buckets: Callable[[str, int], None],
+        check_time: Callable[[], None],
     ) -> list[ShardingOption]:
         """Returns the options as they would be on one rank, and without prices.
 
         One rank can take any number of managed collision buckets, so `check_buckets` is shown each
-        table's name and number.
+        table's name and number. `check_time` is called for each table.
         """
         found: list[ShardingOption] = []
 
@@ -398,7 +402,12 @@ class ListingEnumerator(EmbeddingEnumerator):
             if collisions is not None and hasattr(collisions, "table_to_number_buckets"):
                 check_buckets(name, collisions.table_to_number_buckets().get(name) or 0)
 
+        def sharding_types(*arguments: Any, **named: Any) -> list[str]:
+            check_time()
+            return self._filter_sharding_types(*arguments, **named)
+
         lister = copy.copy(self)
+        lister._filter_sharding_types = sharding_types
         lister._world_size = lister._local_world_size = 1
         lister._device_memory_sizes = None
         lister._get_num_buckets, lister.populate_estimates = show_buckets, take

@@ -14,7 +14,7 @@ from ilp_planner.problem.goals import STEP_TIME, goal_named
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import DEFAULT_TIMEOUT_SECONDS, Objective, SolverOptions
 from ilp_planner.solver.progress import ProgressCallback
-from ilp_planner.solver.search import check, find_plan
+from ilp_planner.solver.search import check, insist_on_plan
 from ilp_planner.solver.starting import start_search
 
 
@@ -54,7 +54,7 @@ def solve(
         problem = with_budgets(problem, budgets)
     search = start_search(timeout_seconds, solver or SolverOptions(), on_progress)
     try:
-        result = check(find_plan(problem, search), search)
+        result = check(insist_on_plan(problem, search), search)
     except NoPlanError as error:
         raise diagnosed(error, problem) from None
     warn_of_doubts(profile, problem, (option.kernel for _, option, _ in result.choices()))

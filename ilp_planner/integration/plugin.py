@@ -24,7 +24,7 @@ from ilp_planner.problem.settings import (
     objective_for,
 )
 from ilp_planner.problem.validation import require_timeout
-from ilp_planner.solver.search import check, find_plan
+from ilp_planner.solver.search import check, insist_on_plan
 from ilp_planner.solver.starting import Search
 
 
@@ -56,6 +56,6 @@ class Plugin:
         return price_offers(model, profiled(estimators, model, self._profile))
 
     def _solve(self, problem: Problem, search: Search, starts: Sequence[Plan] = ()) -> PlanResult:
-        self.result = check(find_plan(problem, search, starts), search)
+        self.result = check(insist_on_plan(problem, search, starts), search)
         warn_of_doubts(self._profile, problem, (o.kernel for _, o, _ in self.result.choices()))
         return self.result

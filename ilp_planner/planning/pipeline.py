@@ -1,6 +1,7 @@
 """Plans a model. Each step is a function from frozen data to frozen data."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torchrec.distributed.planner.types import ShardingOption
 from torchrec.distributed.types import ShardingPlan
@@ -16,7 +17,7 @@ from ilp_planner.analysis.repricing import warn_of_doubts
 from ilp_planner.planning.dedup import warn_of_dedup
 from ilp_planner.planning.garbage import collecting_rarely
 from ilp_planner.planning.parameters import TUNING
-from ilp_planner.planning.pricing import price_model, problem_of
+from ilp_planner.planning.pricing import check_pricing_time, price_model, problem_of
 from ilp_planner.planning.request import NO_HOOKS, Hooks, Request
 from ilp_planner.planning.restart import resume
 from ilp_planner.planning.solving import solve_catalog
@@ -50,7 +51,7 @@ def plan_model(request: Request, search: Search, hooks: Hooks = NO_HOOKS) -> Pla
     search = replace(search, seconds_per_shard=TUNING.decoding_seconds_per_shard + stats_seconds)
     log.report("pricing", request.objective.minimize)
     with log.phase("pricing"):
-        model = read_model(request)
+        model = read_model(request, partial(check_pricing_time, search.stop))
         catalog = price_model(request, model, search.stop)
         problem = problem_of(request, catalog)
     validation.warn_of_likely_slips(request.constraints, model.facts)

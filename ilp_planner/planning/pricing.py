@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 from ilp_planner.adapter import compat
@@ -105,11 +106,12 @@ def without_spare_room(request: Request, catalog: Catalog) -> tuple[Request, Cat
 
 
 def time_check(model: Model, stop: StoppingRule) -> CheckTime:
-    def check_time() -> None:
-        if stop.deadline.has_passed():
-            raise stop.deadline.error(f"pricing {plural(len(model.facts), 'table')}")
+    return partial(check_pricing_time, stop, len(model.facts))
 
-    return check_time
+
+def check_pricing_time(stop: StoppingRule, tables: int) -> None:
+    if stop.deadline.has_passed():
+        raise stop.deadline.error(f"pricing {plural(tables, 'table')}")
 
 
 def pricing_work(catalog: Catalog) -> float:

@@ -47,9 +47,10 @@ def solve_catalog(
         if request.is_widened:
             grown, starts = with_plans(request, catalog, problem, proposed)
             starts = starts if grown.tables == problem.tables else []
-            catalog, found = widen(request, catalog, problem, search, starts)
+            wider, found = widen(request, catalog, problem, search, starts)
             known = [*found, *known]
-            problem = problem_of(request, catalog)
+            if wider is not catalog:
+                catalog, problem = wider, problem_of(request, wider)
         grown, starts = with_plans(request, catalog, problem, proposed)
         if request.chooses_goal:
             return catalog, find_default_plan(grown, search, [*known, *starts], like_stock)

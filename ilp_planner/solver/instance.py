@@ -1,6 +1,6 @@
 """A problem as the search sees it: one goal, arrays of loads, and equal tables counted once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -55,14 +55,16 @@ class Instance:
         goal: Goal,
         limits: Mapping[Goal, float],
         keep: Sequence[Plan] = (),
+        check_time: Callable[[], None] = lambda: None,
     ) -> None:
-        """Presolve keeps every option that the plans in `keep` use."""
+        """Presolve keeps every option that the plans in `keep` use. `check_time` may raise."""
         self.problem, self.rules, self.goal, self.limits = problem, rules, goal, dict(limits)
         self.world, self.host = len(problem.ranks), problem.ranks_per_host
         self.hosts = np.arange(self.world) // self.host
         self.every_rank = tuple(range(self.world))
         task = task_of(problem, rules, goal, limits)
-        self.groups = presolve(task, keep)
+        self.groups = presolve(task, keep, check_time)
+        check_time()
         self.group_sizes = np.array([len(group.tables) for group in self.groups], dtype=int)
         self.group_of = [0] * len(problem.tables)
         for number, group in enumerate(self.groups):

@@ -47,7 +47,7 @@ def list_loads(
     problem: Problem, runs: RunColumns, on_every_rank: Mask, goals: Sequence[Goal]
 ) -> list[Load]:
     """`on_every_rank` marks the runs of the options that have a shard on every rank."""
-    loads = _capacities(problem, runs)
+    loads = capacities(problem, runs)
     for goal in goals:
         terms = goal.terms(runs)
         maxima = _merged_terms([t for t in terms if t.adds == "rank"], runs, on_every_rank)
@@ -83,7 +83,7 @@ def _rivals(goal: Goal, terms: list[Term]) -> list[Load]:
     ]
 
 
-def _capacities(problem: Problem, runs: RunColumns) -> list[Load]:
+def capacities(problem: Problem, runs: RunColumns) -> list[Load]:
     world, pool_ddr = len(problem.ranks), problem.rules.pool_ddr
     rooms = np.array([rank.storage for rank in problem.ranks], dtype=float).T
     loads = [

@@ -7,7 +7,6 @@ import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Ints, Mask
 from ilp_planner.problem.layouts import layout_fault
-from ilp_planner.problem.rules.resolve import BoundRule
 from ilp_planner.problem.ties import OptionTies
 from ilp_planner.solver.instance import Instance
 from ilp_planner.solver.options import Choice, GroupOption
@@ -181,17 +180,7 @@ class Packing:
         return self.ties.agree_with(self.instance.options[o].priced)
 
     def open_ranks(self, table: int, own: tuple[int, ...] = ()) -> Mask | None:
-        """Marks where the rules let an unplaced table put its next shard. None means anywhere.
-
-        `own` has the ranks that its earlier shards are about to take.
-        """
-        rules = self.instance.rules
-        is_open = rules.allowed_masks.get(table)
-        for rule, tables in rules.linked.get(table, ()):
-            held = [own if other == table else self.ranks_of(other) for other in tables]
-            allowed = rule.open_ranks(tables.index(table), held, rules.cluster)
-            is_open = allowed if is_open is None else is_open & allowed
-        return is_open
+        return self.instance.rules.open_ranks(table, own, self.ranks_of)
 
     def keeps_rules(self, table: int) -> bool:
         """Whether a placed table keeps its layout, and every rule that names it."""
@@ -201,12 +190,9 @@ class Packing:
         )  # Slots keep the other layouts by themselves.
         if can_break and layout_fault(instance.problem, option.priced, self.ranks_of(table)):
             return False
-        return self._keeps(instance.rules.by_table.get(table, ()))
+        return instance.rules.are_kept(instance.rules.by_table.get(table, ()), self.ranks_of)
 
     def keeps_plan_rules(self) -> bool:
         """Whether it keeps the rules that are about the whole plan, and meets every need."""
-        return not self.ties.unmet_needs() and self._keeps(self.instance.rules.plan_rules)
-
-    def _keeps(self, rules: Iterable[BoundRule]) -> bool:
-        cluster = self.instance.rules.cluster
-        return all(rule.is_kept(list(map(self.ranks_of, some)), cluster) for rule, some in rules)
+        rules = self.instance.rules
+        return not self.ties.unmet_needs() and rules.are_kept(rules.plan_rules, self.ranks_of)

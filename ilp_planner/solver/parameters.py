@@ -110,7 +110,30 @@ class SearchParameters:
     # The search ends early enough for its plan to be checked within the timeout.
     kept_share: float = 0.03
     kept_seconds_per_table: float = 1e-4
-    kept_seconds_per_set_up: float = 1.5  # This is for each unit of a stage's work to set up.
+    kept_seconds_per_option: float = 1.5e-5  # This is for the step under way, and a greedy plan.
+    most_uncut_options: int = 1000  # With so few, the deadline lets a first packing finish.
+
+
+@dataclass(frozen=True)
+class GreedyParameters:
+    """How a plan is made without a search. A score is a share of the goal."""
+
+    # Each has the share of a rank's memory that a shard may take, the share of all memory that may
+    # be filled, and how much a rank's memory counts beside its time when ranks are compared.
+    ladder: tuple[tuple[float, float, float], ...] = (
+        (0.98, 0.95, 0.05),
+        (0.5, 0.9, 1),
+        (0.2, 0.7, 9),
+        (0.5, 0.99, 999),
+    )
+    too_large_score: float = 1e6
+    most_piece_share: float = 0.8  # A shard that takes more of a rank's time is marked down.
+    shard_score: float = (
+        0.01  # This is for one more shard in each table, which takes time to decode.
+    )
+    first_price: float = 0.05
+    price_growth: float = 1.3
+    price_steps: int = 50
 
 
 @dataclass(frozen=True)
@@ -292,6 +315,7 @@ class LocalSearchParameters:
     """How local search sets its aims, weighs an excess, and picks its moves."""
 
     hosts_first_chance: float = 0.5
+    most_uncut_tables: int = 64  # So many are packed even after the deadline.
     # Where the annealer can move every table, it has this chance of following a descent.
     descent_chance: float = 0.25
     close_within: float = 1.1  # It always does if the packing costs under this times its aim.
@@ -377,6 +401,7 @@ class SolverParameters:
     outliner: OutlinerParameters = OutlinerParameters()
     local_search: LocalSearchParameters = LocalSearchParameters()
     annealer: AnnealerParameters = AnnealerParameters()
+    greedy: GreedyParameters = GreedyParameters()
 
 
 DEFAULT_PARAMETERS = SolverParameters()

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ilp_planner.problem.checker import LIMIT_SLACK, find_faults
 from ilp_planner.problem.data import Placement, Plan, Problem
@@ -15,6 +15,7 @@ from ilp_planner.problem.rules.resolve import ResolvedRules, resolve_rules
 from ilp_planner.problem.settings import goals_of, limits_of
 from ilp_planner.problem.variations import first_goal_only, with_objective
 from ilp_planner.problem.wording import plural
+from ilp_planner.solver.greedy import Greedy
 from ilp_planner.solver.improve.rank_order import busiest_first
 from ilp_planner.solver.instance import Instance, task_of
 from ilp_planner.solver.parameters import Patience
@@ -71,19 +72,19 @@ def find_plan(
 def insist_on_plan(
     problem: Problem, search: Search, starts: Sequence[Plan] = (), is_moot: IsMoot | None = None
 ) -> Solution:
-    """Is `find_plan`, but an untimed search that finds no plan goes on with far more work."""
-    try:
-        return find_plan(problem, search, starts, is_moot=is_moot)
-    except OutOfTimeError:
-        if not search.is_untimed:
-            raise
+    """Is `find_plan`, but with no plan it goes on with far more work, or until the deadline."""
     growths, any_plan = search.parameters.search.retry_growths, first_goal_only(problem)
-    for growth in growths:
-        longer = replace(search, stop=search.stop.step(search.stop.work * growth))
-        with suppress(OutOfTimeError):
+    for growth in (None, *growths):
+        try:
+            if growth is None:
+                return find_plan(problem, search, starts, is_moot=is_moot)
+            longer = replace(search, stop=search.stop.step(search.stop.work * growth))
             first = find_plan(any_plan, longer, starts, gap=ANY_GAP)
             found = find_plan(problem, search, [first.plan], is_moot=is_moot)
             return replace(found, bound=max(found.bound, first.bound))
+        except OutOfTimeError:
+            if search.stop.deadline.has_passed():
+                raise
     raise OutOfTimeError(
         f"No plan was found in {sum(growths)} times the usual work, and none is proved to be "
         "impossible. The memory, the rules or the limits leave next to no room: ease them, or "
@@ -118,6 +119,7 @@ class _Solver:
             self.search.parameters.search,
         )
         first, *later = goals_of(objective)
+        self._keep_time_back(stop)
         unlimited = with_objective(problem, limits={})
         stays = tuple(table.stay or Placement(-1, ()) for table in problem.tables)
         plans = [plan for plan in (*starts, stays) if not find_faults(unlimited, plan)]
@@ -187,6 +189,18 @@ class _Solver:
             plans = [merge_collectives(self.problem, plan) for plan in plans]
         return [plan for plan in plans if self._meets(plan, limits)]
 
+    @cached_property
+    def _options(self) -> int:
+        return sum(
+            {id(table.options): len(table.options) for table in self.problem.tables}.values()
+        )
+
+    def _keep_time_back(self, stop: StoppingRule, shards: int = 0) -> None:
+        tuning, tables = self.search.parameters.search, len(self.problem.tables)
+        seconds = tuning.kept_seconds_per_table * tables + self.search.seconds_per_shard * shards
+        seconds += tuning.kept_seconds_per_option * self._options
+        stop.deadline.keep_back(tuning.kept_share, seconds)
+
     def _stage(
         self,
         phase: str | None,
@@ -194,25 +208,32 @@ class _Solver:
         limits: Limits,
         plans: Sequence[Plan],
         stop: StoppingRule,
-    ) -> Stage:
-        """Sets up a stage and looks for its first plan. Without a `phase`, it reports nothing."""
-        problem, search, tuning = self.problem, self.search, self.search.parameters.search
-        plans = self._starts(goal, limits, plans)
-        instance = Instance(problem, self.rules, goal, limits, plans)
-        stop.count(set_up_work := _set_up_work(instance, plans, stop))
+    ) -> Stage | None:
+        """Sets up a stage and looks for its first plan. Without a `phase`, it reports nothing.
+
+        It is None if the deadline passes during the set-up.
+        """
+        search = self.search
+        is_cut = plans or self._options > search.parameters.search.most_uncut_options
+
+        def check_time() -> None:
+            if is_cut and stop.deadline.has_passed():
+                raise self._out_of_time(stop)
 
         def on_round(stage: Stage) -> None:
             if phase:
                 search.log.report(phase, goal.name, stage.cost if stage.best else None, stage.bound)
-                seconds = tuning.kept_seconds_per_table * len(problem.tables)
-                seconds += search.seconds_per_shard * (
-                    stage.best.shard_count() if stage.best else 0
-                )
-                if stage.best:  # The next stage may begin at the last moment.
-                    seconds += set_up_work * tuning.kept_seconds_per_set_up
-                stop.deadline.keep_back(tuning.kept_share, seconds)
+                self._keep_time_back(stop, stage.best.shard_count() if stage.best else 0)
 
-        stage = Stage(instance, plans, search.options, search.parameters, on_round)
+        try:
+            check_time()
+            starts = self._starts(goal, limits, plans)
+            instance = Instance(self.problem, self.rules, goal, limits, starts, check_time)
+            check_time()
+        except OutOfTimeError:
+            return None
+        stop.count(_set_up_work(instance, starts, stop))
+        stage = Stage(instance, starts, search.options, search.parameters, on_round)
         stage.find_first_plan(stop)
         return stage
 
@@ -225,8 +246,8 @@ class _Solver:
         if not any(table.stay for table in tables):
             return []
         least = {moves: sum(table.move_bytes for table in tables if not table.stay)}
-        plan = self._stage(None, first, least, [], stop).plan
-        return [plan] if plan else []
+        stage = self._stage(None, first, least, [], stop)
+        return [plan] if stage and (plan := stage.plan) else []
 
     def _meet_limits(self, first: Goal, plans: list[Plan], stop: StoppingRule) -> list[Plan]:
         """Minimises each limited goal in turn, just until its limit holds."""
@@ -237,7 +258,8 @@ class _Solver:
                 continue
             step = stop.share(self.search.parameters.search.limit_share)
             earlier = {g: most for g, most in met.items() if g not in (goal, first)}
-            stage = self._stage("meeting limits", goal, earlier, plans, step)
+            if not (stage := self._stage("meeting limits", goal, earlier, plans, step)):
+                break
             stage.search(0, step, target=limit, most_bound=limit * (1 + LIMIT_SLACK))
             _refuse_if_impossible(stage, limit)
             plans = [*plans, *filter(None, [stage.plan])]
@@ -254,16 +276,16 @@ class _Solver:
             known_bound = self.easier_bound
         elif goal.easier:
             step = stop.share(tuning.easier_goal_share)
-            easier = self._stage("finding a start", goal_named(goal.easier), limits, plans, step)
-            easier.search(tuning.easier_goal_gap, step)
-            _refuse_if_impossible(easier)
-            plans = [*plans, *filter(None, [easier.plan])]
-            known_bound = easier.bound
+            if easier := self._stage(
+                "finding a start", goal_named(goal.easier), limits, plans, step
+            ):
+                easier.search(tuning.easier_goal_gap, step)
+                _refuse_if_impossible(easier)
+                plans = [*plans, *filter(None, [easier.plan])]
+                known_bound = easier.bound
         known_bound = known_bound if goal.is_at_least_easier(problem) else 0.0
-        is_late = self.easier_bound is not None and stop.deadline.has_passed()
-        if is_late and (starts := self._starts(goal, limits_of(problem.objective), plans)):
-            return min(starts, key=lambda plan: self._value(plan, goal)), known_bound, math.inf
-        stage = self._stage("searching", goal, limits, plans, stop)
+        if not (stage := self._stage("searching", goal, limits, plans, stop)):
+            return *self._at_deadline(goal, plans, known_bound, stop), 0.0
         most_bound = limit * (1 + LIMIT_SLACK)
         stage.raise_bound(known_bound)
         if self.search.is_untimed:
@@ -277,6 +299,8 @@ class _Solver:
         )
         is_small = len(problem.tables) <= tuning.finish_tables
         is_wanted = not (self._is_hasty(goal) or self._is_moot(stage.plan, stage.gap))
+        if is_wanted and not self.search.is_untimed:  # Before a deadline, the plan comes first.
+            stage.grow_tree_on_credit(gap, stop)
         if is_small and gap < tuning.finish_gap and is_wanted:
             stage.search(0, stop.at_most(tuning.finish_work), most_bound=most_bound)
         if stage.cost > limit * (1 + LIMIT_SLACK / 2) >= stage.bound:
@@ -284,18 +308,37 @@ class _Solver:
         _refuse_if_impossible(stage, limit)
         plan = stage.plan
         if plan is None or not self._meets(plan, limits_of(problem.objective)):
-            wanted = " that meets the limits" if problem.objective.limits else ""
-            size = f"{plural(len(problem.tables), 'table')} on {plural(len(problem.ranks), 'rank')}"
-            raise stop.deadline.error(f"searching for a first plan{wanted} for {size}")
+            if not stop.deadline.has_passed():
+                raise self._out_of_time(stop)
+            return *self._at_deadline(goal, plans, stage.bound, stop), 0.0
         return plan, stage.bound, _set_up_work(stage.instance, [plan], stop)
 
+    def _at_deadline(
+        self, goal: Goal, plans: Sequence[Plan], bound: float, stop: StoppingRule
+    ) -> tuple[Plan, float]:
+        """Returns the best of these plans, or else a greedy one, and at least this bound."""
+        problem = self.problem
+        plans = self._starts(goal, limits_of(problem.objective), plans)
+        if not (plans and bound) and all(table.options for table in problem.tables):
+            greedy = Greedy(problem, self.rules, goal, self.search.parameters.greedy)
+            bound = max(bound, greedy.bound())
+            if not plans and (plan := greedy.plan()):
+                plans = self._starts(goal, {}, [plan])
+        if not plans:
+            raise self._out_of_time(stop)
+        return min(plans, key=lambda plan: self._value(plan, goal)), bound
+
+    def _out_of_time(self, stop: StoppingRule) -> OutOfTimeError:
+        problem = self.problem
+        wanted = " that meets the limits" if problem.objective.limits else ""
+        size = f"{plural(len(problem.tables), 'table')} on {plural(len(problem.ranks), 'rank')}"
+        return stop.deadline.error(f"searching for a first plan{wanted} for {size}")
+
     def _minimise_later(self, goal: Goal, limits: Limits, plan: Plan, stop: StoppingRule) -> Plan:
-        if stop.deadline.has_passed():
-            return plan
         others = {limited: most for limited, most in limits.items() if limited is not goal}
-        stage = self._stage("breaking ties", goal, others, [plan], stop)
-        stage.search(self.gap, stop)
-        return stage.plan or plan
+        if stage := self._stage("breaking ties", goal, others, [plan], stop):
+            stage.search(self.gap, stop)
+        return (stage and stage.plan) or plan
 
 
 def _set_up_work(instance: Instance, plans: Sequence[Plan], stop: StoppingRule) -> float:

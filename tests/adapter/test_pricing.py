@@ -10,11 +10,13 @@ from torchrec import DataType, optim
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.shard_estimators import EmbeddingOffloadStats
 from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.sharding_plan import calculate_shard_sizes_and_offsets
 from torchrec.distributed.types import CacheParams
 
 from ilp_planner import PlanningWarning
 from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.price.estimators import DefaultEstimators
+from ilp_planner.adapter.price.variants import split_by_torchrec, split_of
 from ilp_planner.adapter.write.options import search_space
 from ilp_planner.integration.planner import request_of
 from ilp_planner.planning import pricing
@@ -218,3 +220,14 @@ def test_r8_grid_is_left_out_with_variable_batch_sizes_on_1_8():
     with refused if compat.release() == (1, 8) else contextlib.nullcontext():
         entries, _ = plan_of(Model(ebc=[bag("a"), bag("b")]), cluster(4, host=2), constraints)
         assert entries["a"].sharding_type == "grid_shard"
+
+
+@pytest.mark.parametrize("kind", ["row_wise", "data_parallel"])
+def test_the_splits_over_all_ranks_are_torchrecs(kind):
+    rng = random.Random(0)
+    cases = [(rows, world) for rows in range(1, 30) for world in range(1, 9)]
+    cases += [(rng.randrange(1, 10 ** rng.randint(2, 12)), rng.randint(1, 2000)) for _ in range(99)]
+    for rows, world in cases:
+        table = torch.empty(rows, 8, device="meta")
+        sizes, _ = calculate_shard_sizes_and_offsets(table, world, 1, kind)
+        assert split_by_torchrec((rows, 8), (world, 1), kind, None) == split_of(sizes)

@@ -19,7 +19,7 @@ from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.variations import with_options
 from ilp_planner.solver import search as searching
 from ilp_planner.solver.search import check, insist_on_plan
-from ilp_planner.solver.starting import start_untimed_search
+from ilp_planner.solver.starting import start_search, start_untimed_search
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import option, problem
 from tests.support.stopping import solve_with_work
@@ -120,9 +120,11 @@ def test_a_plan_that_caught_up_with_stock_is_not_stale_on_slightly_larger_device
     assert not [one for one in recwarn if "stale" in str(one.message)]
 
 
+@pytest.mark.parametrize("is_timed", [False, True])
 @pytest.mark.parametrize(("needed", "is_found"), [(10, True), (100, False)])
-def test_an_untimed_search_goes_on_far_longer_for_a_first_plan(monkeypatch, needed, is_found):
+def test_a_search_goes_on_far_longer_for_a_first_plan(monkeypatch, needed, is_found, is_timed):
     search, real = start_untimed_search(2, 2, SolverOptions()), searching.find_plan
+    search = start_search(5, SolverOptions()) if is_timed else search
 
     def hard(given, within, starts=(), *others, **named):
         if not starts and within.stop.work < needed * search.stop.work:

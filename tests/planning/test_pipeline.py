@@ -9,8 +9,10 @@ from torchrec.distributed.planner.types import PlannerError
 from ilp_planner import NoPlanError, OutOfTimeError, PlanningError, Setup, plan_tables
 from ilp_planner.adapter.price.cost_model import Quote
 from ilp_planner.adapter.price.like_tables import torchrec_estimators
+from ilp_planner.adapter.read.model import read_model
 from ilp_planner.integration.planner import request_of
 from ilp_planner.planning.pipeline import plan_model
+from ilp_planner.planning.request import Hooks
 from ilp_planner.planning.stock import compare_with_stock
 from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import Deadline, StoppingRule
@@ -56,6 +58,22 @@ def test_the_pipeline_raises_the_projects_own_errors():
     cancelled.cancel()
     with pytest.raises(OutOfTimeError, match="pricing 1 table"):
         plan_model(request_for(bag("a")), Search(StoppingRule(1, cancelled)))
+
+
+def test_reading_the_model_heeds_the_deadline_for_each_table():
+    told = []
+    read_model(request_for(bag("a"), bag("b"), bag("c")), told.append)
+    assert told == [3] * 6  # Once to list each table's offers, and once to read them.
+
+
+def test_a_deadline_just_after_pricing_still_gives_a_plan():
+    steps = []
+    deadline = Deadline(50, lambda: 99.0 * any(steps))
+    request = request_for(*(bag(f"t{n}", 100 + n) for n in range(80)))
+    hooks = Hooks(load_saved=lambda: steps.append("priced"))
+    planned = plan_model(request, Search(StoppingRule(20, deadline)), hooks)
+    assert len(planned.plan.plan["ebc"]) == 80
+    assert planned.result.lower_bound_ms > 0 and not planned.result.reproducible
 
 
 def test_a_failure_inside_torchrec_is_a_planning_error_of_a_command(monkeypatch):

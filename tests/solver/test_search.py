@@ -83,16 +83,22 @@ def test_no_second_search_is_set_up_after_the_deadline(monkeypatch):
     assert result.objective_ms <= check(found, first).critical_path_ms
 
 
-def test_time_is_kept_back_for_setting_up_the_next_search():
+def test_time_is_kept_back_for_each_option():
     def seconds_left(each):
-        tuning = SolverParameters(search=SearchParameters(kept_seconds_per_set_up=each))
-        stop = StoppingRule(
-            0.05, Deadline(50, lambda: 0), WorkRates(option_set_up=0, table_set_up=0.01)
-        )
+        tuning = SolverParameters(search=SearchParameters(kept_seconds_per_option=each))
+        stop = StoppingRule(0.05, Deadline(50, lambda: 0))
         find_plan(first_goal_only(tight(40)), Search(stop, parameters=tuning))
         return stop.deadline.seconds_left
 
-    assert seconds_left(0) - seconds_left(2) == pytest.approx(2 * 40 * 0.01)
+    assert seconds_left(0) - seconds_left(0.01) == pytest.approx(40 * 3 * 0.01)
+
+
+@pytest.mark.parametrize("is_untimed", [False, True])
+def test_a_wide_gap_gets_the_tree_even_with_no_work_left(is_untimed):
+    given = first_goal_only(Problem.from_arrays([[1]] * 5, [[1]] * 5, [9] * 4))
+    set_up_takes_all = StoppingRule(1, rates=WorkRates(table_set_up=1))
+    search = Search(set_up_takes_all, is_untimed=is_untimed)
+    assert find_plan(given, search).bound == pytest.approx(2, rel=0.01)
 
 
 def test_progress_reports_a_falling_cost_and_a_rising_bound():

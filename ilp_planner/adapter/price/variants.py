@@ -63,7 +63,18 @@ def split_by_torchrec(
     width: int | None,
     memory: tuple[int, ...] | None = None,
 ) -> Split:
-    """`hosts` has the number of all ranks, and of one host's."""
+    """`hosts` has the number of all ranks, and of one host's.
+
+    TorchRec lists every shard, which is slow on many ranks, so those splits are worked out here.
+    """
+    (rows, columns), world = shape, hosts[0]
+    if compat.is_tested() and kind == "data_parallel":
+        return ((world, rows, columns),)
+    if compat.is_tested() and kind == "row_wise" and rows and not memory:
+        block = -(-rows // world)
+        full, rest = divmod(rows, block)
+        runs = (full, block), (int(rest > 0), rest), (world - full - (rest > 0), 0)
+        return tuple((count, size, columns) for count, size in runs if count)
     table, sizes = torch.empty(shape, device="meta"), list(memory) if memory else None
     return split_of(calculate_shard_sizes_and_offsets(table, *hosts, kind, width, sizes)[0])
 

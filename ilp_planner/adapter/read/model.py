@@ -1,9 +1,9 @@
 """The first step of the pipeline, which reads a model's tables and what is offered for each."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torchrec.distributed.planner.types import ShardingOption, Topology
@@ -105,10 +105,16 @@ class Model:
         return not isinstance(self.enumerator, compat.ListingEnumerator)
 
 
-def read_model(inputs: ModelInputs) -> Model:
+def _go_on() -> None:
+    """Stands for a check of the time, where there is no limit."""
+
+
+def read_model(inputs: ModelInputs, check_time: Callable[[int], None] | None = None) -> Model:
+    """`check_time` is told the number of tables, and may raise. A user's enumerator is not cut."""
     topology = inputs.topology
     validation.check_topology(topology)
     facts = find_tables(inputs.module, inputs.sharders, inputs.constraints)
+    check = partial(check_time, len(facts)) if check_time and not inputs.enumerator else _go_on
     validation.check_tables(facts, topology.compute_device)
     listed = collections_in(inputs.module) if inputs.traffic else ()
     others = [(path, config.name) for path, configs, _ in listed for config in configs]
@@ -122,11 +128,12 @@ def read_model(inputs: ModelInputs) -> Model:
         topology, inputs.batch_size, inputs.constraints
     )
     repeated = {path for table in facts.values() for path in table.other_paths}
-    offers = [o for o in list_offers(enumerator, inputs, facts.values()) if o.path not in repeated]
+    offers = list_offers(enumerator, inputs, facts.values(), check)
+    offers = [offer for offer in offers if offer.path not in repeated]
     if inputs.ascend_range:
         offers = ascend.in_range(offers, facts.values())
     tables, share = (
-        _with_offers(facts, offers, topology, inputs.traffic, inputs.index_dedup),
+        _with_offers(facts, offers, topology, inputs.traffic, inputs.index_dedup, check),
         compat.reserved_share(inputs.reservation),
     )
     dense, device = dense_size(inputs.module, facts), inputs.device or topology.compute_device
@@ -153,6 +160,7 @@ def _with_offers(
     topology: Topology,
     traffic: Traffic,
     index_dedup: bool = False,
+    check_time: Callable[[], None] = _go_on,
 ) -> tuple[ModelTable, ...]:
     by_table = defaultdict(list)
     # TorchRec 1.8 orders a table's offers by their hashes, which differ between processes.
@@ -164,6 +172,7 @@ def _with_offers(
         )
     tables, in_pods = [], compat.host_size(topology) > topology.local_world_size
     for key, table in facts.items():
+        check_time()
         if offered := by_table.get(key):
             reasons = [_why_unusable(offer, topology) for offer in offered]
             usable = tuple(o for o, reason in zip(offered, reasons, strict=True) if not reason)

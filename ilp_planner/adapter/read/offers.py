@@ -1,6 +1,6 @@
 """Asks the enumerator what it offers. An offer is one of TorchRec's `ShardingOption`s."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,16 @@ from ilp_planner.problem.wording import format_list, plural
 
 
 def list_offers(
-    enumerator: Any, inputs: ModelInputs, tables: Iterable[TableFacts]
+    enumerator: Any,
+    inputs: ModelInputs,
+    tables: Iterable[TableFacts],
+    check_time: Callable[[], None],
 ) -> list[ShardingOption]:
     """Runs the enumerator, and explains why if a constraint leaves a table with no offer."""
     try:
         if isinstance(enumerator, compat.ListingEnumerator):
             check = partial(_check_buckets, inputs.topology.world_size)
-            return enumerator.list_options(inputs.module, inputs.sharders, check)
+            return enumerator.list_options(inputs.module, inputs.sharders, check, check_time)
         return list(enumerator.enumerate(inputs.module, list(inputs.sharders)))
     except RuntimeError as error:
         device = compat.enumerator_state(enumerator).device

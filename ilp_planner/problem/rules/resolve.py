@@ -1,7 +1,7 @@
 """Binds rules to a problem's tables, and refuses rules that plainly contradict each other."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -18,6 +18,8 @@ from ilp_planner.problem.wording import format_list, format_ranks, one_line
 BoundRule = tuple[Rule, tuple[int, ...]]
 """A rule, and the index in the problem of each table that it is about."""
 Allowed = dict[int, frozenset[int]]
+RanksOf = Callable[[int], tuple[int, ...]]
+"""Returns the rank of each of a table's shards, of which an unplaced table has none."""
 
 
 def cluster_of(problem: Problem) -> Cluster:
@@ -94,6 +96,21 @@ class ResolvedRules:
         """Returns the size of the block of ranks that the table must lie within."""
         sizes = (rule.most_ranks(self.cluster) for rule, _ in self.by_table.get(table, ()))
         return min(sizes, default=self.cluster.world)
+
+    def open_ranks(self, table: int, own: tuple[int, ...], ranks_of: RanksOf) -> Mask | None:
+        """Marks where an unplaced table may put its next shard. None means anywhere.
+
+        `own` has the ranks that its earlier shards are about to take.
+        """
+        is_open = self.allowed_masks.get(table)
+        for rule, tables in self.linked.get(table, ()):
+            held = [own if other == table else ranks_of(other) for other in tables]
+            allowed = rule.open_ranks(tables.index(table), held, self.cluster)
+            is_open = allowed if is_open is None else is_open & allowed
+        return is_open
+
+    def are_kept(self, rules: Iterable[BoundRule], ranks_of: RanksOf) -> bool:
+        return all(rule.is_kept(list(map(ranks_of, some)), self.cluster) for rule, some in rules)
 
 
 def _is_built_in(rule: Rule) -> bool:

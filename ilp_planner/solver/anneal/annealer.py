@@ -55,6 +55,8 @@ class Annealer:
         moves.prepare(state)
         per_try, done = round(rates.annealing_try / rates.annealing_load), 0
         for _ in range(tuning.levels):
+            if state.best_cost * cost < enough or stop.deadline.has_passed():
+                break
             level = stop.step(each)
             run.sort_pieces()  # Tables change their options, and so their pieces.
             stop.count_array_calls(20, 4 * state.cells)

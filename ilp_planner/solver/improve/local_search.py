@@ -39,7 +39,8 @@ class LocalSearch:
     ) -> Packing | None:
         """Places what is still open, the largest pieces first. The result may overflow.
 
-        It is None if the rules leave some table no place. `peaks` are the loads to expect.
+        It is None if the rules leave some table no place, or if the deadline passes and this is
+        not a small problem. `peaks` are the loads to expect.
         """
         instance, packing, penalty = self._instance, Packing(self._instance), self._penalty(aim)
         moves = Moves(packing, penalty, self._regret, self._rng, stop)
@@ -56,7 +57,9 @@ class LocalSearch:
             is_late = hosts_first and option.span == 1
             return is_open, is_free, option.ranks is None, is_late, -size[table]
 
-        for table in sorted(range(len(partial)), key=order):
+        for number, table in enumerate(sorted(range(len(partial)), key=order)):
+            if number >= self._tuning.most_uncut_tables and stop.deadline.has_passed():
+                return None
             o, slots = partial[table]
             if packing.agrees_with(o):
                 if slots is not None:
