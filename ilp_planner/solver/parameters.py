@@ -104,6 +104,10 @@ class SearchParameters:
     early_tables: int = 180
     untimed_work_per_table: float = 1e-3
     untimed_work_per_rank: float = 0.02
+    # Up to so many tables and ranks it is at most this, and only those beyond them add to it.
+    usual_tables: int = 1000
+    usual_ranks: int = 128
+    most_usual_work: float = 8.0
     untimed_patience: Patience = Patience(0.001, 0.03, 0.015, 1.0)
     untimed_sum_patience: Patience = Patience(0.001, 0.03, 0.04, 1.0)  # Its bounds are weaker.
     retry_growths: tuple[int, ...] = (4, 16, 64)  # So many times all the work, for any plan at all.

@@ -218,7 +218,7 @@ class Stage:
             self._relax_again(stop)
             self._grow_tree(gap, stop)
             if patience and len(gaps) > 1 and self.gap <= patience.least_gap:
-                return
+                break
             building = building_work(self.instance, int(self._usable().sum()), stop.rates)
             work = max(self._round_work, tuning.models_per_round * building)
             growth, share = tuning.round_growth, tuning.most_round_share
@@ -234,14 +234,27 @@ class Stage:
             if patience and self.best:
                 gaps.append((stop.work_done, self.gap))
                 if patience.is_over(gaps, stop.work):
-                    return
+                    break
+        if patience and self.gap <= patience.least_gap and not self.is_within(gap):
+            self._pack_last_solution(stop)
+
+    def _pack_last_solution(self, stop: StoppingRule) -> None:
+        """It was meant for the next round. Packed as it is, it takes next to no work."""
+        solutions = self._workers.solutions
+        if solutions and (last := solutions[-1]).cost < self.cost:
+            known = self._round_start(self.bound)
+            self._offer(self._improver.with_plan(known, last.solution or [], stop).best)
+            self._on_round(self)
+
+    def _round_start(self, enough: float) -> RoundStart:
+        found = self.best, self._workers.solutions, self._relaxation, self._workers.prover.placed
+        return RoundStart(*found, self.bound, enough, self._ceiling())
 
     def _run_round(self, gap: float, target: float, work: float, stop: StoppingRule) -> None:
         workers, wanted = self._workers, self._wanted(gap)
-        costs = self.bound, max(target, self.bound / (1 - gap)), self._ceiling()
-        found = self.best, workers.solutions, self._relaxation, workers.prover.placed
+        known = self._round_start(max(target, self.bound / (1 - gap)))
         asked = Asked(wanted, gap, self._worth_having)
-        packings = workers.run_round(RoundStart(*found, *costs), asked, work, stop)
+        packings = workers.run_round(known, asked, work, stop)
         self.impossible = workers.refuted and not self.best
         for packing in packings:
             self._offer(packing)

@@ -45,9 +45,14 @@ def start_untimed_search(
 ) -> Search:
     """Allows the work that suits a problem of this size. No clock is read."""
     tuning = DEFAULT_PARAMETERS.search
-    work = tuning.untimed_work + tuning.untimed_work_per_rank * ranks
-    work += tuning.untimed_work_per_early_table * min(tables, tuning.early_tables)
-    work += tuning.untimed_work_per_table * tables
+
+    def work_for(tables: int, ranks: int) -> float:
+        work = tuning.untimed_work + tuning.untimed_work_per_rank * ranks
+        work += tuning.untimed_work_per_early_table * min(tables, tuning.early_tables)
+        return work + tuning.untimed_work_per_table * tables
+
+    usual = work_for(min(tables, tuning.usual_tables), min(ranks, tuning.usual_ranks))
+    work = work_for(tables, ranks) - max(0.0, usual - tuning.most_usual_work)
     stop = StoppingRule(work * work_per_second(options) / tuning.work_per_second)
     return Search(stop, options, ProgressLog(on_progress), is_untimed=True)
 
