@@ -9,6 +9,7 @@ from functools import cached_property, partial
 
 from ilp_planner.problem.arrays import Mask
 from ilp_planner.problem.settings import SolverOptions
+from ilp_planner.solver.anneal.annealer import Annealer
 from ilp_planner.solver.bound.exhaustive import Exhaustive
 from ilp_planner.solver.bound.prover import Prover
 from ilp_planner.solver.improve.improver import Improver, RoundStart
@@ -44,16 +45,16 @@ class Workers:
         self, instance: Instance, options: SolverOptions, parameters: SolverParameters
     ) -> None:
         self._instance, self._parameters, self._tuning = instance, parameters, parameters.stage
-        self._seed = options.seed
+        self._seed, self._annealer = options.seed, Annealer(instance, parameters.annealer)
         self.prover = Prover(instance, options, parameters)
-        self.improver = Improver(instance, options.seed, parameters)
+        self.improver = Improver(instance, self._annealer, options.seed, parameters)
         self._exhaustive = Exhaustive(instance, parameters.exhaustive)
         self.solutions: list[ModelResult] = []
         self.refuted = self._has_run = self._is_prover_stalled = self._is_improver_stalled = False
 
     @cached_property
     def _second_improver(self) -> Improver:
-        return Improver(self._instance, f"second {self._seed}", self._parameters)
+        return Improver(self._instance, self._annealer, f"second {self._seed}", self._parameters)
 
     @property
     def bound(self) -> float:
@@ -85,7 +86,7 @@ class Workers:
 
     def _first_thread(self, known: RoundStart, asked: Asked, stop: StoppingRule) -> Packing | None:
         """A prover that stalls on a large model seldom gains again, so an improver takes over."""
-        best, annealer = known.best, self.improver.annealer
+        best, annealer = known.best, self._annealer
         if (
             self._is_prover_stalled
             and best

@@ -16,7 +16,7 @@ from ilp_planner.solver.stopping import StoppingRule
 
 
 class Annealer:
-    """It keeps nothing between runs, so another thread may ask about it during one."""
+    """It keeps nothing between runs, so two threads may use it at once."""
 
     def __init__(self, instance: Instance, parameters: AnnealerParameters) -> None:
         self._instance, self._tuning = instance, parameters

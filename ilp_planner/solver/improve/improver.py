@@ -44,10 +44,12 @@ class RoundStart:
 class Improver:
     """Gives turns to its tactics, and more of them to those that have paid off lately."""
 
-    def __init__(self, instance: Instance, seed: int | str, parameters: SolverParameters) -> None:
+    def __init__(
+        self, instance: Instance, annealer: Annealer, seed: int | str, parameters: SolverParameters
+    ) -> None:
         self._instance, self._rng = instance, random.Random(seed)
         self._parameters, self._tuning = parameters, parameters.improver
-        self.annealer = Annealer(instance, parameters.annealer)
+        self.annealer = annealer
         self._outliner = Outliner(instance, self.annealer, self._rng, parameters)
         self._topics: dict[str, list[str]] = {}
         for topic, value in sorted({pair for o in instance.options for pair in o.priced.agrees}):
