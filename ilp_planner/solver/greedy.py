@@ -1,11 +1,10 @@
 """A plan and a bound straight from the prices, for when no time is left to set up a search."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Mask
-from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import Option, Placement, Plan, Problem
 from ilp_planner.problem.goals import Goal
 from ilp_planner.problem.layouts import needs_distinct_ranks
@@ -71,14 +70,14 @@ class Greedy:
         bound = max((self._least(spread) * self._sizes).sum(), self._least(alone).max())
         return float(bound * (1 - ROUNDING))
 
-    def plan(self) -> Plan | None:
+    def plan(self, is_valid: Callable[[Plan], bool]) -> Plan | None:
         """Returns a valid plan if it finds one, trying ever smaller shards and more spare room."""
         shares = (self.loads / np.maximum(self.room.max(axis=1), 1)).max(axis=1)
         for size, fill, memory_weight in self._tuning.ladder:
             scores, aim = self._scores(self._largest(shares) > size, fill)
             times, memory = self.per_shard / aim, shares * memory_weight
             plan = self._pack(scores, times + memory, np.maximum(times, np.maximum(shares, memory)))
-            if plan and not find_faults(self.problem, plan):
+            if plan and is_valid(plan):
                 return plan
         return None
 

@@ -132,9 +132,7 @@ class GreedyParameters:
     )
     too_large_score: float = 1e6
     most_piece_share: float = 0.8  # A shard that takes more of a rank's time is marked down.
-    shard_score: float = (
-        0.01  # This is for one more shard in each table, which takes time to decode.
-    )
+    shard_score: float = 0.01  # For one more shard in each table, which takes time to decode.
     first_price: float = 0.05
     price_growth: float = 1.3
     price_steps: int = 50

@@ -322,7 +322,7 @@ class _Solver:
         if not (plans and bound) and all(table.options for table in problem.tables):
             greedy = Greedy(problem, self.rules, goal, self.search.parameters.greedy)
             bound = max(bound, greedy.bound())
-            if not plans and (plan := greedy.plan()):
+            if not plans and (plan := greedy.plan(self._is_valid)):
                 plans = self._starts(goal, {}, [plan])
         if not plans:
             raise self._out_of_time(stop)

@@ -228,6 +228,12 @@ def test_dlrm_v4s_overloaded_rank_is_seen_and_avoided():
     assert ours.valid and "rank 0 needs" in by_rows.faults[0]
 
 
+def test_a_steps_search_does_not_end_on_an_uneven_plan_with_an_even_one_in_hand():
+    setup = replace(DLRM_V4_CLUSTERS["dlrm_v4_32x288"], profile="h100", index_dedup=True)
+    *_, by_hand, ours = compare_on_dlrm_v4(setup, Goals()).contenders
+    assert ours.cost <= by_hand.cost * (1 + 1e-9) and not ours.overloads
+
+
 @pytest.mark.parametrize("pooled", [True, False])
 def test_managed_collisions_buffers_are_counted_with_their_shards(pooled):
     def hbm(tables):

@@ -154,3 +154,10 @@ def test_on_full_hosts_the_search_is_no_worse_than_splitting_every_table_by_host
     by_hosts = with_options(given, lambda _, one: one.layout in ("whole_hosts", "every_rank"))
     free, narrow = (solve_with_work(one, 1.5).objective_ms for one in (given, by_hosts))
     assert free <= 1.01 * narrow
+
+
+@pytest.mark.parametrize(
+    ("tables", "ranks", "work"), [(40, 8, 3), (1000, 128, 8), (900, 64, 8), (2000, 228, 11)]
+)
+def test_the_default_work_levels_off_until_a_model_is_very_large(tables, ranks, work):
+    assert start_untimed_search(tables, ranks, SolverOptions()).stop.work == pytest.approx(work)

@@ -35,6 +35,10 @@ def greedy(given):
     return Greedy(given, resolve_rules(given), goal, GreedyParameters())
 
 
+def greedy_plan(given):
+    return greedy(given).plan(lambda plan: not find_faults(given, plan))
+
+
 def late(readings=0, **settings):
     """Returns a search whose deadline passes after the clock is read so many times."""
     count = itertools.count()
@@ -56,7 +60,7 @@ def test_the_bound_is_never_above_brute_force_and_most_problems_get_a_plan(batch
         ):
             if (best := brute_force(given)) is not None:
                 assert greedy(given).bound() <= best
-                found.append(greedy(given).plan() is not None)
+                found.append(greedy_plan(given) is not None)
     assert sum(found) > 0.7 * len(found)
 
 
@@ -74,7 +78,7 @@ def test_the_bound_is_the_mean_or_the_hardest_table(costs, bound):
 
 def test_the_tables_that_lose_least_give_up_their_memory():
     options = {f"t{n}": [option(ms=1, hbm=10), option(ms=2 + 5 * n, hbm=1)] for n in range(4)}
-    assert [at.option for at in greedy(problem(options, (24,))).plan()] == [1, 1, 0, 0]
+    assert [at.option for at in greedy_plan(problem(options, (24,)))] == [1, 1, 0, 0]
 
 
 def test_every_kind_of_rule_is_kept_on_a_full_cluster():
@@ -88,7 +92,7 @@ def test_every_kind_of_rule_is_kept_on_a_full_cluster():
         distinct_column_ranks=True,
     )
     given = dataclasses.replace(tight(300, 32), rules=rules, ranks_per_host=8)
-    plan = greedy(given).plan()
+    plan = greedy_plan(given)
     assert not find_faults(given, plan)
     assert PlanLoads(given, plan).max_rank_ms() < 1.5 * greedy(given).bound()
 
@@ -97,9 +101,9 @@ def test_tables_stay_where_they_were_if_moves_count():
     bare = Problem.from_arrays([[1]] * 5, [[1]] * 5, [9, 9])
     old = [dataclasses.replace(t, stay=Placement(0, (0,)), move_bytes=1) for t in bare.tables[:4]]
     grown = dataclasses.replace(bare, tables=(*old, bare.tables[4]))
-    assert PlanLoads(grown, greedy(grown).plan()).moved_bytes() == 2
+    assert PlanLoads(grown, greedy_plan(grown)).moved_bytes() == 2
     gentle = with_objective(grown, then=["moved_bytes"])
-    assert [at.ranks for at in greedy(gentle).plan()] == [(0,)] * 4 + [(1,)]
+    assert [at.ranks for at in greedy_plan(gentle)] == [(0,)] * 4 + [(1,)]
 
 
 @pytest.mark.parametrize("goal", ["max_rank", "critical_path", "peak_hbm"])
@@ -114,7 +118,7 @@ def test_there_is_a_plan_whenever_the_deadline_falls(goal):
 def test_a_large_problem_is_not_set_up_after_the_deadline(monkeypatch):
     monkeypatch.delattr("ilp_planner.solver.search.Instance")
     given = tight(400, 32)
-    assert find_plan(given, late()).plan == greedy(given).plan()
+    assert find_plan(given, late()).plan == greedy_plan(given)
 
 
 def test_packing_stops_at_the_deadline_but_not_on_a_small_problem(monkeypatch):
