@@ -1,5 +1,6 @@
 """Plans a model. Each step is a function from frozen data to frozen data."""
 
+import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,7 +23,8 @@ from ilp_planner.planning.request import NO_HOOKS, Hooks, Request
 from ilp_planner.planning.restart import resume
 from ilp_planner.planning.solving import solve_catalog
 from ilp_planner.problem.diff import shardings_of
-from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
+from ilp_planner.problem.goals import goal_named
 from ilp_planner.problem.result import PlanResult, cost_and_bound
 from ilp_planner.problem.wording import format_list
 from ilp_planner.solver.search import Solution, check, find_plan
@@ -80,12 +82,27 @@ def plan_model(request: Request, search: Search, hooks: Hooks = NO_HOOKS) -> Pla
         kernels = (option.compute_kernel for option in planned.options)
         warn_of_doubts(request.profile, replace(problem, device=model.device), kernels)
     validation.warn_of_critical_path(planned.result)
+    if not is_reused:
+        _warn_if_cut_early(planned.result, search)
     warn_of_dedup(catalog, planned.result)
     final = log.added_to(planned.result)
     # The file of a reused plan stays as it is, so that every restart finds what has changed since.
     if not is_reused or planned.result is not result:
         hooks.save(final)
     return replace(planned, result=final)
+
+
+def _warn_if_cut_early(result: PlanResult, search: Search) -> None:
+    deadline = search.stop.deadline
+    if deadline.cut_short and result.gap > max(TUNING.notable_cut_gap, search.options.gap):
+        cost, bound = map(goal_named(result.goal).format, cost_and_bound(result))
+        warnings.warn(
+            f"timeout_seconds={deadline.seconds:g} ended the search early. This plan's "
+            f"{result.goal} is {cost}, and the best may be as low as {bound}. Raise the timeout, "
+            "or leave it out.",
+            PlanningWarning,
+            stacklevel=5,
+        )
 
 
 def _after_callbacks(

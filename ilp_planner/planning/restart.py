@@ -10,7 +10,6 @@ from ilp_planner.planning.default_goal import with_goal_of
 from ilp_planner.planning.pricing import (
     keeps_spare_room,
     problem_of,
-    time_check,
     with_previous_options,
     without_spare_room,
 )
@@ -56,7 +55,7 @@ def resume(
     if request.previous is None:
         objective = _moving_least(request.objective, saved.tolerance)
         request = replace(request, previous=shardings_of(saved.plan), objective=objective)
-        catalog = with_previous_options(request, catalog, time_check(catalog.model, search.stop))
+        catalog = with_previous_options(request, catalog)
         problem = problem_of(request, catalog)
     return *solve_catalog(request, catalog, problem, search, hooks), False
 
@@ -80,7 +79,7 @@ def _reuse(
         return _reuse(saved, *without_spare_room(request, catalog), search)
     if priced.plan is None or priced.faults:
         return priced.faults
-    if old and _covers(old.problem, problem):
+    if old and not _may_be_hasty(saved, old) and _covers(old.problem, problem):
         same = replace(old.problem, conditions=problem.conditions)
         return catalog, Solution(same, old.placements, cost_and_bound(old)[1])
     fresh = find_plan(first_goal_only(priced.problem), search, [priced.plan])
@@ -92,6 +91,11 @@ def _reuse(
         fresh = solve_catalog(default, catalog, problem_of(default, catalog), unreported)[1]
     _warn_if_stale(saved, kept, fresh)
     return catalog, kept
+
+
+def _may_be_hasty(saved: Saved, old: PlanResult) -> bool:
+    """A plan that the clock cut short is held against a new one, though nothing has changed."""
+    return not old.reproducible and saved.is_stale(*cost_and_bound(old))
 
 
 def _shape(problem: Problem) -> str:

@@ -22,8 +22,9 @@ class Greedy:
 
     Attributes:
         loads: [run, d] What one shard takes of each capacity that any shard needs.
-        room: [d, rank] A host's DDR is not pooled, which only leaves less room.
+        room: [d, rank]
         is_shared: [d] The capacity is one for the whole plan.
+        is_pooled: [d] The ranks of a host share theirs.
         per_shard: For each run, what one shard adds to the goal.
     """
 
@@ -49,6 +50,7 @@ class Greedy:
         self.loads = np.stack([load.per_shard for load in loads], axis=1)
         self.room = np.array([load.room for load in loads])
         self.is_shared = np.array([load.scope == "plan" for load in loads])
+        self.is_pooled = np.array([load.scope == "host" for load in loads])
 
     def _totals(self, per_shard: Floats) -> Floats:
         return np.add.reduceat((per_shard.T * self.runs.counts).T, self.runs.firsts)
@@ -72,7 +74,8 @@ class Greedy:
 
     def plan(self, is_valid: Callable[[Plan], bool]) -> Plan | None:
         """Returns a valid plan if it finds one, trying ever smaller shards and more spare room."""
-        shares = (self.loads / np.maximum(self.room.max(axis=1), 1)).max(axis=1)
+        most = self.room.max(axis=1) * np.where(self.is_pooled, self.problem.ranks_per_host, 1)
+        shares = (self.loads / np.maximum(most, 1)).max(axis=1)
         for size, fill, memory_weight in self._tuning.ladder:
             scores, aim = self._scores(self._largest(shares) > size, fill)
             times, memory = self.per_shard / aim, shares * memory_weight
@@ -142,9 +145,18 @@ class _Packer:
         # The last row falls as a rank gets higher, and never runs out.
         self._loads = np.column_stack([greedy.loads * ~greedy.is_shared, heights])
         self._free = np.vstack([greedy.room, np.zeros(len(greedy.problem.ranks))])
+        self._pooled = np.flatnonzero(greedy.is_pooled).tolist()
+        self._hosts = np.arange(len(greedy.problem.ranks)) // greedy.problem.ranks_per_host
+        for d in self._pooled:  # Each rank shows what its whole host has free.
+            self._free[d] = self._by_host(self._free[d])
         self._shared, self._left = greedy.loads * greedy.is_shared, greedy.room[:, 0]
         self._has_shared, self._ties = greedy.is_shared.any(), OptionTies()
         self.placed: dict[int, Placement] = {}
+
+    def _by_host(self, per_rank: Floats) -> Floats:
+        """Gives each of the first so many ranks the sum over its host."""
+        hosts = self._hosts[: len(per_rank)]
+        return np.bincount(hosts, per_rank).astype(float)[hosts]
 
     def _ranks_of(self, table: int) -> tuple[int, ...]:
         return self.placed[table].ranks if table in self.placed else ()
@@ -180,7 +192,9 @@ class _Packer:
         slots, is_open = free.reshape(len(free), -1, span), np.ones(world // span, dtype=bool)
         ranks: tuple[int, ...] = ()
         for shard in range(0, loads.shape[1], span):
-            piece = loads[:, None, shard : shard + span]
+            piece = loads[:, None, shard : shard + span].copy()
+            for d in self._pooled:
+                piece[d, 0] = self._by_host(piece[d, 0])
             fits = is_open & (slots[:-1] >= piece[:-1]).all(axis=(0, 2))
             if (allowed := self._rules.open_ranks(table, ranks, self._ranks_of)) is not None:
                 fits &= allowed.reshape(-1, span).all(axis=1)
@@ -188,8 +202,10 @@ class _Packer:
             if not fits[slot := at[shard] // span if at else lowest]:
                 return ()
             slots[:, slot] -= piece[:, 0]
+            for d in self._pooled if span == 1 else ():
+                free[d, self._hosts == slot // host] = free[d, slot]
             ranks += tuple(range(slot * span, (slot + 1) * span))
             if option.layout == "one_host":
-                is_open &= np.arange(world) // host == slot // host
+                is_open &= self._hosts == slot // host
             is_open[slot] = not needs_distinct_ranks(self._problem, option)
         return ranks

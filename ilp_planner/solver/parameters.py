@@ -115,6 +115,7 @@ class SearchParameters:
     kept_share: float = 0.03
     kept_seconds_per_table: float = 1e-4
     kept_seconds_per_option: float = 1.5e-5  # This is for the step under way, and a greedy plan.
+    poor_gap: float = 0.1  # A timed search that ends with a wider one tries a greedy plan too.
     most_uncut_options: int = 1000  # With so few, the deadline lets a first packing finish.
 
 

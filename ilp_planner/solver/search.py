@@ -285,7 +285,7 @@ class _Solver:
                 known_bound = easier.bound
         known_bound = known_bound if goal.is_at_least_easier(problem) else 0.0
         if not (stage := self._stage("searching", goal, limits, plans, stop)):
-            return *self._at_deadline(goal, plans, known_bound, stop), 0.0
+            return *self._or_greedy(goal, plans, known_bound, stop), 0.0
         most_bound = limit * (1 + LIMIT_SLACK)
         stage.raise_bound(known_bound)
         if self.search.is_untimed:
@@ -310,20 +310,31 @@ class _Solver:
         if plan is None or not self._meets(plan, limits_of(problem.objective)):
             if not stop.deadline.has_passed():
                 raise self._out_of_time(stop)
-            return *self._at_deadline(goal, plans, stage.bound, stop), 0.0
-        return plan, stage.bound, _set_up_work(stage.instance, [plan], stop)
+            return *self._or_greedy(goal, plans, stage.bound, stop), 0.0
+        bound = stage.bound
+        if not self.search.is_untimed and self._is_poor(goal, [plan], bound):
+            plan, bound = self._or_greedy(goal, [plan], bound, stop)
+        return plan, bound, _set_up_work(stage.instance, [plan], stop)
 
-    def _at_deadline(
+    def _is_poor(self, goal: Goal, plans: Sequence[Plan], bound: float) -> bool:
+        """With an `easier_bound`, the plans come from a search that has asked this already."""
+        if plans and self.easier_bound is not None:
+            return False
+        most = max(self.gap, self.search.parameters.search.poor_gap)
+        return all(relative_gap(self._value(plan, goal), bound) > most for plan in plans)
+
+    def _or_greedy(
         self, goal: Goal, plans: Sequence[Plan], bound: float, stop: StoppingRule
     ) -> tuple[Plan, float]:
-        """Returns the best of these plans, or else a greedy one, and at least this bound."""
+        """Returns the best of these plans and, if they are poor, a greedy one, with a bound."""
         problem = self.problem
         plans = self._starts(goal, limits_of(problem.objective), plans)
-        if not (plans and bound) and all(table.options for table in problem.tables):
+        is_wanted = not bound or self._is_poor(goal, plans, bound)
+        if is_wanted and all(table.options for table in problem.tables):
             greedy = Greedy(problem, self.rules, goal, self.search.parameters.greedy)
             bound = max(bound, greedy.bound())
-            if not plans and (plan := greedy.plan(self._is_valid)):
-                plans = self._starts(goal, {}, [plan])
+            if self._is_poor(goal, plans, bound) and (plan := greedy.plan(self._is_valid)):
+                plans += self._starts(goal, {}, [plan])
         if not plans:
             raise self._out_of_time(stop)
         return min(plans, key=lambda plan: self._value(plan, goal)), bound

@@ -21,8 +21,12 @@ from ilp_planner import (
     load_sharding_plan,
     save_plan,
 )
+from ilp_planner.adapter.read import validation
 from ilp_planner.adapter.read.building import build_model
 from ilp_planner.files.tablelist import TableSpec, read_tables
+from ilp_planner.problem.data import Placement
+from ilp_planner.solver import stopping
+from ilp_planner.solver.greedy import Greedy
 from tests.support.gloo import CPU, batch_for, local_parts, loss_of, on_cpu, on_ranks
 from tests.support.models import (
     DLRM_TABLES,
@@ -293,3 +297,43 @@ def test_the_stock_planner_loads_our_plan_file_and_it_serves_as_previous(tmp_pat
         )
         == plan
     )
+
+
+@pytest.fixture
+def cut_after_pricing(monkeypatch):
+    """Makes a timeout end just after pricing."""
+    priced = []
+
+    def deadline(seconds):
+        priced.clear()
+        return stopping.Deadline(seconds, lambda: seconds * any(priced))
+
+    monkeypatch.setattr(stopping, "deadline_in", deadline)
+    monkeypatch.setattr(validation, "warn_of_likely_slips", lambda *_: priced.append(True))
+
+
+def test_a_restart_with_a_new_table_gets_a_plan_if_pricing_ends_in_time(
+    dlrm, tmp_path, cut_after_pricing
+):
+    tables, _, old = dlrm
+    save_plan(old, tmp_path / "plan.json")
+    loader = ILPPlanLoader(tmp_path / "plan.json")
+    _, new = plan_dlrm([*tables, TableSpec("new", 100_000, 128)], plan_loader=loader)
+    assert len(new.placements) == 27 and not new.reproducible
+
+
+def test_a_poor_plan_from_a_short_timeout_is_called_so_then_and_at_a_restart(
+    tmp_path, cut_after_pricing, monkeypatch
+):
+    def on_rank_0(greedy, _):
+        return tuple(Placement(0, (0,)) for _ in greedy.problem.tables)
+
+    monkeypatch.setattr(Greedy, "plan", on_rank_0)
+    path, tables = tmp_path / "plan.json", {"ebc": [bag(f"t{n}", 1000) for n in range(80)]}
+    whole = {f"t{n}": only("table_wise", kernels=["fused"]) for n in range(80)}
+    arguments = {"topology": cluster(4, 8 * GIB), "constraints": whole}
+    with pytest.warns(PlanningWarning, match="timeout_seconds=7 ended the search early") as caught:
+        plan = restarted(path, tables, timeout_seconds=7, **arguments)
+    assert caught.pop(PlanningWarning).filename == __file__
+    with pytest.warns(PlanningWarning, match="gone stale"):
+        assert restarted(path, tables, timeout_seconds=None, **arguments) == plan

@@ -97,6 +97,24 @@ def test_every_kind_of_rule_is_kept_on_a_full_cluster():
     assert PlanLoads(given, plan).max_rank_ms() < 1.5 * greedy(given).bound()
 
 
+@pytest.mark.parametrize(("sizes", "fits"), [((18, 12, 8), True), ((18, 12, 9), False)])
+def test_the_ranks_of_a_host_share_their_ddr(sizes, fits):
+    tables = {f"t{size}": [option(ddr=size)] for size in sizes}
+    tables["rows"] = [option("table_row_wise", ddr=1, shards=2)]
+    given = problem(tables, (9,) * 4, 10, ranks_per_host=2, rules=PlacementRules(pool_ddr=True))
+    found = greedy(given).plan(lambda _: True)
+    assert (found and not find_faults(given, found)) if fits else found is None
+
+
+def test_a_plan_that_only_meets_a_limit_gives_way_to_a_better_greedy_one():
+    options = {f"t{n}": [option(ms=1, hbm=2), option(ms=50, hbm=1)] for n in range(8)}
+    given = problem(options, (99, 99), objective=Objective(limits={"peak_hbm": 20}))
+    smallest = tuple(Placement(1, (n % 2,)) for n in range(8))
+    for readings in range(16):
+        search = late(readings, parameters=ALWAYS_CUT)
+        assert check(find_plan(given, search, [smallest]), search).objective_ms == 4
+
+
 def test_tables_stay_where_they_were_if_moves_count():
     bare = Problem.from_arrays([[1]] * 5, [[1]] * 5, [9, 9])
     old = [dataclasses.replace(t, stay=Placement(0, (0,)), move_bytes=1) for t in bare.tables[:4]]
