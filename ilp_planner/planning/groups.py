@@ -244,7 +244,7 @@ def _rated(group: Request, rating: Rating, result: PlanResult | None) -> GroupRa
 
 
 def _in_full(group: Request, search: Search, hooks: Hooks, trials: Sequence[GroupRating]) -> Plan2D:
-    planned = plan_model(group, search, hooks)
+    planned = plan_model(group, search, hooks, cuts_pricing=not hooks.starts)
     _warn_of_optimizers(planned.catalog.model)
     final = _rated(group, rate_result("", planned.result), planned.result)
     by_size = {trial.group_size: trial for trial in (*trials, final)}

@@ -11,7 +11,7 @@ class PlanningParameters:
     stats_seconds_per_shard: float = 4e-5
 
     notable_dedup_gain: float = 0.05
-    notable_cut_gap: float = 0.25  # The user is told if the timeout leaves so wide a gap.
+    wide_gap: float = 0.25  # A timeout that leaves it is warned of, and a restart searches again.
     stale_margin: float = 0.02  # A reused plan is stale if it is this much over its tolerance.
 
     group_trials_share: float = 0.6  # The best group size then gets the rest.

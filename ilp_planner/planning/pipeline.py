@@ -1,5 +1,6 @@
 """Plans a model. Each step is a function from frozen data to frozen data."""
 
+import math
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
@@ -47,14 +48,20 @@ class PlannedModel:
 
 
 @collecting_rarely()
-def plan_model(request: Request, search: Search, hooks: Hooks = NO_HOOKS) -> PlannedModel:
-    """Reads, prices, solves, checks and writes. `search` says when to stop."""
+def plan_model(
+    request: Request, search: Search, hooks: Hooks = NO_HOOKS, cuts_pricing: bool = True
+) -> PlannedModel:
+    """Reads, prices, solves, checks and writes. `search` says when to stop.
+
+    Without `cuts_pricing`, the deadline lets pricing finish, so that a plan in hand is not lost.
+    """
     log, stats_seconds = search.log, TUNING.stats_seconds_per_shard * len(hooks.reporters)
     search = replace(search, seconds_per_shard=TUNING.decoding_seconds_per_shard + stats_seconds)
     log.report("pricing", request.objective.minimize)
     with log.phase("pricing"):
-        model = read_model(request, partial(check_pricing_time, search.stop))
-        catalog = price_model(request, model, search.stop)
+        stop = search.stop if cuts_pricing else None
+        model = read_model(request, partial(check_pricing_time, stop) if stop else None)
+        catalog = price_model(request, model, stop)
         problem = problem_of(request, catalog)
     validation.warn_of_likely_slips(request.constraints, model.facts)
     validation.warn_of_other_pooling({t.facts.full_name: t.demand for t in model.tables})
@@ -82,8 +89,8 @@ def plan_model(request: Request, search: Search, hooks: Hooks = NO_HOOKS) -> Pla
         kernels = (option.compute_kernel for option in planned.options)
         warn_of_doubts(request.profile, replace(problem, device=model.device), kernels)
     validation.warn_of_critical_path(planned.result)
-    if not is_reused:
-        _warn_if_cut_early(planned.result, search)
+    if not is_reused or search.stop.deadline.cut_short:
+        _warn_of_short_timeout(planned.result, search)
     warn_of_dedup(catalog, planned.result)
     final = log.added_to(planned.result)
     # The file of a reused plan stays as it is, so that every restart finds what has changed since.
@@ -92,14 +99,13 @@ def plan_model(request: Request, search: Search, hooks: Hooks = NO_HOOKS) -> Pla
     return replace(planned, result=final)
 
 
-def _warn_if_cut_early(result: PlanResult, search: Search) -> None:
-    deadline = search.stop.deadline
-    if deadline.cut_short and result.gap > max(TUNING.notable_cut_gap, search.options.gap):
+def _warn_of_short_timeout(result: PlanResult, search: Search) -> None:
+    seconds = search.stop.deadline.seconds
+    if seconds < math.inf and result.gap > max(TUNING.wide_gap, search.options.gap):
         cost, bound = map(goal_named(result.goal).format, cost_and_bound(result))
         warnings.warn(
-            f"timeout_seconds={deadline.seconds:g} ended the search early. This plan's "
-            f"{result.goal} is {cost}, and the best may be as low as {bound}. Raise the timeout, "
-            "or leave it out.",
+            f"timeout_seconds={seconds:g} left a wide gap. This plan's {result.goal} is {cost}, "
+            f"and the best may be as low as {bound}. Raise the timeout, or leave it out.",
             PlanningWarning,
             stacklevel=5,
         )

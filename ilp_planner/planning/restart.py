@@ -7,6 +7,7 @@ from dataclasses import replace
 from ilp_planner.adapter.price.catalog import Catalog
 from ilp_planner.adapter.price.foreign import price_plan
 from ilp_planner.planning.default_goal import with_goal_of
+from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.pricing import (
     keeps_spare_room,
     problem_of,
@@ -79,11 +80,14 @@ def _reuse(
         return _reuse(saved, *without_spare_room(request, catalog), search)
     if priced.plan is None or priced.faults:
         return priced.faults
-    if old and not _may_be_hasty(saved, old) and _covers(old.problem, problem):
-        same = replace(old.problem, conditions=problem.conditions)
-        return catalog, Solution(same, old.placements, cost_and_bound(old)[1])
+    bound = 0.0
+    if old and _covers(old.problem, problem):
+        bound = cost_and_bound(old)[1]
+        if old.gap <= TUNING.wide_gap:
+            same = replace(old.problem, conditions=problem.conditions)
+            return catalog, Solution(same, old.placements, bound)
     fresh = find_plan(first_goal_only(priced.problem), search, [priced.plan])
-    kept = Solution(priced.problem, priced.plan, fresh.bound)
+    kept = Solution(priced.problem, priced.plan, max(bound, fresh.bound))
     if request.chooses_goal and saved.is_stale(*_costs(kept, fresh)):
         # A new plan might give up as much of this goal, to keep up with stock on the other.
         default = replace(request, objective=replace(request.objective, minimize=MAX_RANK.name))
@@ -91,11 +95,6 @@ def _reuse(
         fresh = solve_catalog(default, catalog, problem_of(default, catalog), unreported)[1]
     _warn_if_stale(saved, kept, fresh)
     return catalog, kept
-
-
-def _may_be_hasty(saved: Saved, old: PlanResult) -> bool:
-    """A plan that the clock cut short is held against a new one, though nothing has changed."""
-    return not old.reproducible and saved.is_stale(*cost_and_bound(old))
 
 
 def _shape(problem: Problem) -> str:

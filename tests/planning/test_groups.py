@@ -20,6 +20,7 @@ from ilp_planner import (
 )
 from ilp_planner.planning import groups
 from ilp_planner.problem.replicas import Replicas
+from ilp_planner.solver import stopping
 from tests.support.gloo import CPU, batch_for, copy_weights, local_parts, loss_of, on_ranks
 from tests.support.models import GIB, Model, bag, cluster, gib_rows, only, planner, sharders
 
@@ -55,6 +56,17 @@ def test_the_best_size_is_the_cheapest_of_all_that_divide_the_ranks(tmp_path):
     assert "sharding_group_size=2, node_group_size=2, use_inter_host_allreduce=True" in repr(found)
     save_report(found, tmp_path / "page.html")
     assert "4 contiguous groups of 2 ranks" in (tmp_path / "page.html").read_text()
+
+
+def test_the_plan_of_a_trial_is_not_lost_to_the_deadline(monkeypatch):
+    checked, check = [], groups.check
+    monkeypatch.setattr(groups, "check", lambda *given: checked.append(1) or check(*given))
+    monkeypatch.setattr(
+        stopping, "deadline_in", lambda s: stopping.Deadline(s, lambda: s * len(checked))
+    )
+    found = planned()
+    assert [trial.outcome for trial in found.trials][-2:] == ["out_of_time", "plan"]
+    assert found.group_size == 8 and not found.result.reproducible
 
 
 def test_a_strided_group_is_priced_across_hosts_and_the_sync_as_a_ring():

@@ -332,8 +332,9 @@ def test_a_poor_plan_from_a_short_timeout_is_called_so_then_and_at_a_restart(
     path, tables = tmp_path / "plan.json", {"ebc": [bag(f"t{n}", 1000) for n in range(80)]}
     whole = {f"t{n}": only("table_wise", kernels=["fused"]) for n in range(80)}
     arguments = {"topology": cluster(4, 8 * GIB), "constraints": whole}
-    with pytest.warns(PlanningWarning, match="timeout_seconds=7 ended the search early") as caught:
+    with pytest.warns(PlanningWarning, match="timeout_seconds=7 left a wide gap") as caught:
         plan = restarted(path, tables, timeout_seconds=7, **arguments)
     assert caught.pop(PlanningWarning).filename == __file__
-    with pytest.warns(PlanningWarning, match="gone stale"):
-        assert restarted(path, tables, timeout_seconds=None, **arguments) == plan
+    for seconds, words in (7, "left a wide gap"), (None, "gone stale"):
+        with pytest.warns(PlanningWarning, match=words):
+            assert restarted(path, tables, timeout_seconds=seconds, **arguments) == plan

@@ -48,10 +48,8 @@ def test_some_rank_holds_its_share_of_the_pieces_rounded_up():
 
 
 @pytest.mark.parametrize(("gap", "left"), [(0.01, -0.01), (0.01, 1e-5), (0, 0)])
-@pytest.mark.parametrize(("is_untimed", "bound"), [(True, 4), (False, 3.15)])
-def test_without_a_timeout_it_grows_even_if_the_first_plan_took_all_the_work(
-    monkeypatch, is_untimed, bound, gap, left
-):
+@pytest.mark.parametrize("is_untimed", [True, False])
+def test_it_grows_even_if_the_first_plan_took_all_the_work(monkeypatch, is_untimed, gap, left):
     find = Stage.find_first_plan
 
     def slowly(stage, stop):
@@ -61,7 +59,7 @@ def test_without_a_timeout_it_grows_even_if_the_first_plan_took_all_the_work(
     monkeypatch.setattr(Stage, "find_first_plan", slowly)
     given = problem({f"t{n}": [option(ms=2 + n / 10)] for n in range(3)}, objective=FIRST_GOAL_ONLY)
     result = solve_with_work(given, 1, SolverOptions(gap=gap), is_untimed=is_untimed)
-    assert result.lower_bound_ms == pytest.approx(bound, rel=1e-5)
+    assert result.lower_bound_ms == pytest.approx(4, rel=1e-5)
 
 
 @pytest.mark.parametrize(("held", "places", "share"), [(6, 30, 0.15), (5, 30, 0.4), (6, 29, 0.4)])
