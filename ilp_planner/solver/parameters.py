@@ -3,6 +3,7 @@
 Work is counted in units of about one second of one core. A share is a fraction of one.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -49,6 +50,7 @@ class Patience:
         least_rate: The last `rounds` must narrow the gap by this, times their share of all work.
         wide_gap, wide_share: A gap as wide as this gets this share of all work in any case, and a
             narrower one gets less in proportion.
+        long_share: A round that took this share of all work is judged by itself.
     """
 
     least_gap: float
@@ -56,14 +58,17 @@ class Patience:
     wide_gap: float
     wide_share: float
     rounds: int = 2
+    long_share: float = math.inf
 
     def is_over(self, gaps: Sequence[tuple[float, float]], work: float) -> bool:
         """`gaps` has the work done and the gap, at the start and after each round."""
-        (before, wider), (now, gap) = gaps[-1 - self.rounds :][0], gaps[-1]
+        now, gap = gaps[-1]
         if gap <= self.least_gap:
             return True
         if len(gaps) <= self.rounds or self._is_early(gap, now, work):
             return False
+        is_long = now - gaps[-2][0] >= self.long_share * work
+        before, wider = gaps[-2 if is_long else -1 - self.rounds]
         return (wider - gap) * work < self.least_rate * (now - before)
 
     def is_futile(self, gap: float, now: float, next_round: float, work: float) -> bool:
@@ -109,7 +114,8 @@ class SearchParameters:
     usual_ranks: int = 128
     most_usual_work: float = 8.0
     untimed_patience: Patience = Patience(0.001, 0.03, 0.015, 1.0)
-    untimed_sum_patience: Patience = Patience(0.001, 0.03, 0.04, 1.0)  # Its bounds are weaker.
+    # The bounds of a sum are weaker.
+    untimed_sum_patience: Patience = Patience(0.001, 0.03, 0.04, 1.0, long_share=0.25)
     retry_growths: tuple[int, ...] = (4, 16, 64)  # So many times all the work, for any plan at all.
     # The search ends early enough for its plan to be checked within the timeout.
     kept_share: float = 0.03

@@ -51,3 +51,9 @@ def test_no_round_is_begun_that_would_be_too_slow_even_if_it_closed_the_gap():
     assert patience.is_futile(gap=0.003, now=5, next_round=3, work=10)
     assert not patience.is_futile(gap=0.003, now=5, next_round=0.5, work=10)
     assert not patience.is_futile(gap=0.003, now=0.4, next_round=3, work=10)
+
+
+@pytest.mark.parametrize(("last_round", "is_over"), [(2, False), (3, True)])
+def test_one_long_round_without_a_gain_ends_a_search(last_round, is_over):
+    patience = Patience(0.001, 0.03, 0.04, 1.0, long_share=0.25)
+    assert patience.is_over([(3, 0.03), (4, 0.01), (4 + last_round, 0.01)], work=10) == is_over
