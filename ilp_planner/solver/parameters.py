@@ -115,7 +115,7 @@ class SearchParameters:
     most_usual_work: float = 8.0
     untimed_patience: Patience = Patience(0.001, 0.03, 0.015, 1.0)
     # The bounds of a sum are weaker.
-    untimed_sum_patience: Patience = Patience(0.001, 0.03, 0.04, 1.0, long_share=0.25)
+    untimed_sum_patience: Patience = Patience(0.001, 0.03, 0.04, 1.0, long_share=0.15)
     retry_growths: tuple[int, ...] = (4, 16, 64)  # So many times all the work, for any plan at all.
     # The search ends early enough for its plan to be checked within the timeout.
     kept_share: float = 0.03
