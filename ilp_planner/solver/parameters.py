@@ -202,6 +202,8 @@ class TreeParameters:
     # Above this, it gets that even if the first plan took all the work, and more on a large model.
     wide_gap: float = 0.1
     gap_per_tolerance: float = 20  # That tree mends no error below the gap over this.
+    refined_gap: float = 0.01  # If a round stalls above this gap on a large model,
+    least_tolerance: float = 1e-4  # it mends errors down to this.
     pieces_per_rank: int = 32  # A piece so small that this many fit under a height is not counted.
     sizes: int = 40  # Pieces are counted in multiples of at most so many sizes.
     option_weight: float = 0.3  # A split on one option is worth less than one on a height.

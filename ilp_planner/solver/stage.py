@@ -21,7 +21,7 @@ from ilp_planner.solver.bound.tree import Tree
 from ilp_planner.solver.improve.improver import RoundStart
 from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
 from ilp_planner.solver.instance import ROUNDING, Instance
-from ilp_planner.solver.model.run import building_work
+from ilp_planner.solver.model.run import ModelResult, building_work
 from ilp_planner.solver.packing import Packing
 from ilp_planner.solver.parameters import Patience, SolverParameters
 from ilp_planner.solver.stopping import StoppingRule
@@ -173,6 +173,22 @@ class Stage:
         self.raise_bound(self._tree.bound)
         self._on_round(self)
 
+    def _refine_tree(self, gap: float, work: float, stop: StoppingRule) -> None:
+        """Gives the tree the `work` of a round that stalled, and the improver its best outline."""
+        instance, tree, usable = self.instance, self._tree, self._usable()
+        is_large = self._tuning.is_large(int(usable.sum()), instance.world)
+        step = stop.at_most(min(work, self._tree_allowance(usable, stop) - self._tree_work))
+        is_wide = self.gap > max(gap, self._parameters.tree.refined_gap)
+        if not (tree and is_large and is_wide) or step.is_met():
+            return
+        tree.refine(self._wanted(gap), step)
+        self._tree_work += step.work_done
+        self.raise_bound(tree.bound)
+        if (outline := tree.best_outline()) and outline.cost < self.cost:
+            rounded = round_counts(instance, outline.counts, outline.regret)
+            found = ModelResult(self.bound, False, rounded, outline.cost, outline.peaks)
+            self._workers.solutions.append(found)
+
     def grow_tree_on_credit(self, gap: float, stop: StoppingRule) -> None:
         """Gives the tree its whole share, if the first plan left less than that and a wide gap."""
         is_short = stop.work_left < self._tree_allowance(self._usable(), stop)
@@ -226,7 +242,10 @@ class Stage:
             if patience and patience.is_futile(self.gap, stop.work_done, given, stop.work):
                 return
             if stop.work_left > 0 and not self.is_within(gap):
+                before = self.gap
                 self._run_round(gap, target, given, stop)
+                if self.gap > before * (1 - tuning.least_gain):
+                    self._refine_tree(gap, given, stop)
             if self._workers.prover.by_hosts:
                 growth, share = tuning.host_round_growth, tuning.most_host_round_share
             self._round_work = min(work * growth, max(work, stop.work * share))

@@ -5,10 +5,13 @@ import pytest
 
 from benchmarks.scip import solve_textbook
 from ilp_planner import Objective, PlacementRules, SolverOptions
+from ilp_planner.problem.data import Placement
 from ilp_planner.problem.loads import PlanLoads
-from ilp_planner.solver.bound import simplex
+from ilp_planner.solver.bound import exhaustive, simplex
+from ilp_planner.solver.bound.prover import Prover
 from ilp_planner.solver.bound.relaxation import relax
 from ilp_planner.solver.bound.tree import Tree
+from ilp_planner.solver.improve.improver import Improver
 from ilp_planner.solver.parameters import SolverParameters, StageParameters, TreeParameters
 from ilp_planner.solver.stage import Stage
 from ilp_planner.solver.stopping import StoppingRule
@@ -28,11 +31,14 @@ FIRST_GOAL_ONLY = Objective(then=[])
 HELD = pytest.mark.parametrize("held", [1000, 0], ids=["all options", "options as needed"])
 
 
-def grown(given, ceiling, work=0.5, **tuning):
+def grown(given, ceiling, work=0.5, refined=False, **tuning):
     instance, stop = instance_of(given), StoppingRule(work)
     usable = np.ones(len(instance.options), dtype=bool)
     tree = Tree(instance, usable, ceiling, TreeParameters(**tuning), stop)
-    tree.grow(ceiling, 0, stop)
+    if refined:
+        tree.refine(ceiling, stop)
+    else:
+        tree.grow(ceiling, 0, stop)
     return tree
 
 
@@ -81,6 +87,37 @@ def test_on_a_large_model_the_tree_gets_more_work_and_all_of_it_on_credit(
     assert steps[-1][0] < steps[0][0]
 
 
+def over_by_a_sliver():
+    """The two quick options cost 2 ms, and overflow one rank by 0.1%. The optimum is 4 ms."""
+    tables = {
+        "large": [option(ms=1, hbm=9010), option(ms=5, hbm=1)],
+        "spread": [option("row_wise", ms, hbm, shards=4) for ms, hbm in ((1, 1000), (3, 990))],
+    }
+    return problem(tables, hbm=[10_000] * 4, objective=FIRST_GOAL_ONLY)
+
+
+def test_a_refined_tree_pays_for_a_sliver_of_memory_in_full():
+    given = over_by_a_sliver()
+    assert brute_force(given) == pytest.approx(4)
+    assert grown(given, 7, work=0.05).bound < 3
+    assert grown(given, 7, work=0.05, refined=True).bound == pytest.approx(4, rel=1e-5)
+
+
+@pytest.mark.parametrize(("places", "bound", "cost"), [(0, 4, 4), (8000, 2, 6)])
+def test_if_rounds_stall_on_a_large_model_the_tree_finds_the_bound_and_the_plan(
+    monkeypatch, places, bound, cost
+):
+    monkeypatch.setattr(Prover, "run", lambda *_: [])
+    monkeypatch.setattr(exhaustive, "compiled", lambda: None)
+    for tactic in ("_search_locally", "_outline_again", "_choose_again", "_choose_hosts"):
+        monkeypatch.setattr(Improver, tactic, lambda *given: given[-1].count(1))
+    start = Placement(1, (0,)), Placement(0, (0, 1, 2, 3))
+    parameters = SolverParameters(stage=StageParameters(most_patient_places=places))
+    stage = Stage(instance_of(over_by_a_sliver(), [start]), [start], SolverOptions(), parameters)
+    stage.search(0, StoppingRule(0.5))
+    assert (stage.bound, stage.cost) == pytest.approx((bound, cost), rel=1e-4)
+
+
 def test_a_rank_that_one_table_fills_has_no_room_for_a_share_of_the_work():
     options = {"full": [option(ms=1, hbm=100)]}
     options |= {f"t{n}": [option(ms=1, hbm=5)] for n in range(8)}
@@ -125,8 +162,8 @@ def test_no_bound_of_a_tree_is_above_the_optimum_by_brute_force(batch, held):
         given = with_steps(given, seed) if seed % 3 == 0 else given
         if not (best := brute_force(given)):
             continue
-        for ceiling in (best, best * 3):
-            bound = grown(given, ceiling, most_held_options=held).bound
+        for ceiling, refined in ((best, False), (best * 3, False), (best * 3, True)):
+            bound = grown(given, ceiling, refined=refined, most_held_options=held).bound
             assert bound <= best * (1 + 1e-12), seed
             tighter += bound > divisible(given) * 1.01
     assert tighter
@@ -192,7 +229,8 @@ def test_cuts_tighten_the_bound_and_none_is_above_the_optimum_of_another_solver(
                 grown(given, best * 2, most_cuts=most, most_held_options=held).bound
                 for most in (0, 40)
             )
-            assert max(plain, cut) <= best * (1 + 1e-6), seed
+            refined = grown(given, best * 2, refined=True, most_held_options=held).bound
+            assert max(plain, cut, refined) <= best * (1 + 1e-6), seed
             tighter += cut > plain * 1.01
     assert tighter
 

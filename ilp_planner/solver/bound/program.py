@@ -158,6 +158,13 @@ class Program:
             self._counts[count] = self.add_row(_NO_LIMIT, (self.takes, weights))
         return self._counts[count]
 
+    def rule_out_excess(self, excess: float) -> None:
+        """From now on, a box that must exceed a row by this much costs more than the ceiling.
+
+        Otherwise its solution pays for the excess and keeps it, however often the box is split.
+        """
+        self._lp.price_excess(1 / excess)
+
     def is_empty(self, box: Box) -> bool:
         """Whether its ranges alone rule out every plan."""
         sizes = self.instance.group_sizes

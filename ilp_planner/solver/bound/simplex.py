@@ -71,7 +71,10 @@ class Simplex:
             held[self._least_of_groups(nudges, ~held[self._grouped])] = True
         self._hold(np.flatnonzero(held))
         self._excess = solver.NumVar(0, solver.infinity(), "")
-        solver.Objective().SetCoefficient(self._excess, _EXCESS_COST * _SCALE)
+        self.price_excess(_EXCESS_COST)
+
+    def price_excess(self, cost: float) -> None:
+        self._solver.Objective().SetCoefficient(self._excess, cost * _SCALE)
 
     def _hold(self, indices: Ints) -> None:
         """Gives GLOP these variables, which it did not have."""

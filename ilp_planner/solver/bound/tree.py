@@ -132,6 +132,11 @@ class Tree:
             for box in boxes:
                 self._add(box, node.bound, stop)
 
+    def refine(self, enough: float, stop: StoppingRule) -> None:
+        """Mends even tiny errors, since a sliver too much memory can hide a large cost."""
+        self._program.rule_out_excess(self._tuning.least_tolerance)
+        self.grow(enough, self._tuning.least_tolerance, stop)
+
     def _waste(self, node: _Node, stop: StoppingRule) -> Waste | None:
         program, factors = self._program, np.array(self._tuning.cut_factors)
         if node.point is None or self._cuts >= self._tuning.most_cuts:
