@@ -56,6 +56,7 @@ class Stage:
         self._workers = Workers(instance, options, parameters)
         self._improver = self._workers.improver
         self._tree: Tree | None = None
+        self._is_refined = False
         self._tree_work, self._round_work = 0.0, self._tuning.first_round_work
         for plan in starts:
             self._offer(Packing.of(instance, instance.to_choices(plan)))
@@ -174,17 +175,21 @@ class Stage:
         self._on_round(self)
 
     def _refine_tree(self, gap: float, work: float, stop: StoppingRule) -> None:
-        """Gives the tree the `work` of a round that stalled, and the improver its best outline."""
+        """Gives the tree the `work` of a round that stalled.
+
+        Its best outline is packed once, when no error is left. Before that, packing is wasted.
+        """
         instance, tree, usable = self.instance, self._tree, self._usable()
         is_large = self._tuning.is_large(int(usable.sum()), instance.world)
         step = stop.at_most(min(work, self._tree_allowance(usable, stop) - self._tree_work))
         is_wide = self.gap > max(gap, self._parameters.tree.refined_gap)
-        if not (tree and is_large and is_wide) or step.is_met():
+        if not (tree and is_large and is_wide) or self._is_refined or step.is_met():
             return
         tree.refine(self._wanted(gap), step)
         self._tree_work += step.work_done
         self.raise_bound(tree.bound)
-        if (outline := tree.best_outline()) and outline.cost < self.cost:
+        self._is_refined = not step.is_met()
+        if self._is_refined and (outline := tree.best_outline()) and outline.cost < self.cost:
             rounded = round_counts(instance, outline.counts, outline.regret)
             found = ModelResult(self.bound, False, rounded, outline.cost, outline.peaks)
             self._workers.solutions.append(found)

@@ -96,6 +96,12 @@ def over_by_a_sliver():
     return problem(tables, hbm=[10_000] * 4, objective=FIRST_GOAL_ONLY)
 
 
+def slow_start(places):
+    start = Placement(1, (0,)), Placement(0, (0, 1, 2, 3))
+    parameters = SolverParameters(stage=StageParameters(most_patient_places=places))
+    return Stage(instance_of(over_by_a_sliver(), [start]), [start], SolverOptions(), parameters)
+
+
 def test_a_refined_tree_pays_for_a_sliver_of_memory_in_full():
     given = over_by_a_sliver()
     assert brute_force(given) == pytest.approx(4)
@@ -111,11 +117,19 @@ def test_if_rounds_stall_on_a_large_model_the_tree_finds_the_bound_and_the_plan(
     monkeypatch.setattr(exhaustive, "compiled", lambda: None)
     for tactic in ("_search_locally", "_outline_again", "_choose_again", "_choose_hosts"):
         monkeypatch.setattr(Improver, tactic, lambda *given: given[-1].count(1))
-    start = Placement(1, (0,)), Placement(0, (0, 1, 2, 3))
-    parameters = SolverParameters(stage=StageParameters(most_patient_places=places))
-    stage = Stage(instance_of(over_by_a_sliver(), [start]), [start], SolverOptions(), parameters)
+    stage = slow_start(places)
     stage.search(0, StoppingRule(0.5))
     assert (stage.bound, stage.cost) == pytest.approx((bound, cost), rel=1e-4)
+
+
+@pytest.mark.parametrize(("work", "outlines"), [(0.05, 1), (1e-9, 0)])
+def test_a_refined_outline_is_packed_once_and_only_if_no_error_is_left(work, outlines):
+    stage, stop = slow_start(places=0), StoppingRule(1)
+    stage._grow_tree(0, stop)
+    if outlines:
+        stage._refine_tree(0, work, stop)
+    stage._refine_tree(0, work, stop)
+    assert len(stage._workers.solutions) == outlines
 
 
 def test_a_rank_that_one_table_fills_has_no_room_for_a_share_of_the_work():
