@@ -179,7 +179,7 @@ def test_no_bound_of_a_tree_is_above_the_optimum_by_brute_force(batch, held):
         for ceiling, refined in ((best, False), (best * 3, False), (best * 3, True)):
             bound = grown(given, ceiling, refined=refined, most_held_options=held).bound
             assert bound <= best * (1 + 1e-12), seed
-            tighter += bound > divisible(given) * 1.01
+            tighter += not refined and bound > divisible(given) * 1.01
     assert tighter
 
 
