@@ -28,7 +28,6 @@ from .integration.partitioner import ILPPartitioner as ILPPartitioner
 from .integration.planner import ILPShardingPlanner as ILPShardingPlanner
 from .integration.proposer import ILPProposer as ILPProposer
 from .integration.provider import ILPPlannerProvider as ILPPlannerProvider
-from .integration.resharding import reshard_changes as reshard_changes
 from .measure.calibration import calibrate as calibrate
 from .measure.constraints import constraints_from_batches as constraints_from_batches
 from .measure.plans import measure_plan as measure_plan
