@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ilp_planner.costs.collectives import Shape
@@ -17,12 +17,25 @@ _NAMES: dict[str, Collective] = {name.replace("_", ""): name for name in COLLECT
 _START = re.compile(r"Collective test starting:\s*(\w+)|\b(\w+_perf)(?:_mpi)?\b(?!\S*\.\w)")
 _SETTINGS = re.compile(r"#\s*nThread\s+\d+\s+nGpus")
 _RANK = re.compile(r"#\s*Rank\s+(\d+)\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device(.*)")
+_DEVICE = re.compile(r"\s*(\d+)?\s*(?:\[([^]]*)\])?")
+_TAG = re.compile(r"\[[^][\s]+,\d+\](?:\[[^][]*\])?<std(?:out|err|diag)>:")
 _NUMBER = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?"
 # The size, the count, the type, perhaps the reduction and the root, the time and two bandwidths.
 _ROW = re.compile(
     rf"(?:^|\s)(\d{{1,15}})\s+\d+\s+[a-z]\w*\s+(?:[a-z]\w*\s+)?(?:-1\s+|\d+\s+(?=\S+\s+\S+\s+\d+\.\d+\s+\S+\s+\S+\s+\d+\.\d+))?"
     rf"({_NUMBER})\s+\d+\.\d+\s+\d+\.\d+(?:\s|$)"
 )
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a rank ran. `host` is its machine's name up to the first dot."""
+
+    rank: int
+    group: str
+    host: str
+    index: str
+    bus: str
 
 
 @dataclass
@@ -32,7 +45,7 @@ class _Section:
     line: int
     test: str = ""
     device: str = ""
-    places: dict[int, tuple[str, str]] = field(default_factory=dict)
+    places: list[_Place] = field(default_factory=list)
     timings: list[tuple[float, float]] = field(default_factory=list)
 
 
@@ -49,12 +62,27 @@ class NcclRun:
     device: str
     shape: Shape
     timings: tuple[tuple[float, float], ...]
+    first_host: str = ""
+
+
+def _untagged(text: str) -> Iterator[tuple[int, str]]:
+    """Yields each line's number and text, as they would be without `mpirun --tag-output`.
+
+    A tag stands before each flush, so a row comes in pieces, with other ranks' output between.
+    """
+    unfinished: dict[str, str] = {}
+    for number, line in enumerate(text.splitlines(), start=1):
+        tags = _TAG.findall(line)
+        before, *pieces = _TAG.split(line)
+        for tag, piece in zip(tags, pieces, strict=True):
+            unfinished[tag] = unfinished.get(tag, "") + piece
+        yield number, unfinished.pop(tags[-1]) if tags else before
 
 
 def _sections(text: str) -> Iterator[_Section]:
     """A test's name comes from its own line, or else from the command that a script echoed."""
     section = _Section(1)
-    for number, line in enumerate(text.splitlines(), start=1):
+    for number, line in _untagged(text):
         line = line[:1000]
         start = None if "concluded" in line else _START.search(line)
         if (start or _SETTINGS.search(line)) and (section.timings or section.places):
@@ -63,7 +91,8 @@ def _sections(text: str) -> Iterator[_Section]:
         if start:
             section.test = start[1] or start[2]
         elif rank := _RANK.search(line):
-            section.places[int(rank[1])] = rank[2] or "0", rank[3]
+            index, bus = next(_DEVICE.finditer(rank[4])).groups("")
+            section.places.append(_Place(int(rank[1]), rank[2] or "0", rank[3], index, bus))
             section.device = rank[4].rpartition("]")[2].strip()
         elif row := _ROW.search(line):
             section.timings.append((float(row[1]), float(row[2]) / 1000))
@@ -71,20 +100,49 @@ def _sections(text: str) -> Iterator[_Section]:
 
 
 def _collective_in(words: str) -> Collective | None:
-    letters = re.sub("[^a-z]", "", words.lower())
-    found = [name for key, name in _NAMES.items() if key in letters]
+    """Reads a test's or a file's name. `alltoallv` is another test than `alltoall`."""
+    parts = re.findall("[a-z]+", words.lower().replace("perf", " "))
+    spans = {"".join(parts[start : start + n]) for start in range(len(parts)) for n in (1, 2, 3)}
+    found = [name for key, name in _NAMES.items() if key in spans and f"{key}v" not in spans]
     return found[0] if len(found) == 1 else None
+
+
+def _machines(places: Sequence[_Place]) -> list[tuple[str, int]]:
+    """Tells apart machines whose names differ only after a dot, by their devices' repeating.
+
+    Where each rank sees only its own device, all have one index, and the bus tells them apart.
+    """
+    is_by_index = len({place.index for place in places}) > 1
+    seen: Counter[tuple[str, str]] = Counter()
+    machines = []
+    for place in places:
+        device = place.index if is_by_index else place.bus
+        machines.append((place.host, seen[place.host, device] if device else 0))
+        seen[place.host, device] += 1
+    return machines
 
 
 def _shape(section: _Section, where: str) -> Shape:
     """With `NCCL_TESTS_SPLIT`, several groups run the test at once. The first stands for all."""
-    if sorted(section.places) != list(range(max(len(section.places), 1))):
+    places = sorted(section.places, key=lambda place: place.rank)
+    if len({place.rank for place in places}) < len(places):
+        raise InvalidInputError(
+            f"{where} lists a rank twice, so it mixes the output of several runs. A build of "
+            "nccl-tests without MPI runs each host alone: build it with MPI=1."
+        )
+    if [place.rank for place in places] != list(range(max(len(places), 1))):
         raise InvalidInputError(
             f"{where} does not list all of its ranks, in lines like '# Rank 0 Group 0 Pid 1 on "
             "host0 device 0'. Give the whole log."
         )
-    first = section.places[0][0]
-    hosts = Counter(host for group, host in section.places.values() if group == first)
+    pairs = list(zip(_machines(places), (place.group for place in places), strict=True))
+    if len(set(pairs)) > len(dict(pairs)):
+        raise InvalidInputError(
+            f"{where} splits each host's ranks over several groups, as NCCL_TESTS_SPLIT_MASK or "
+            "NCCL_TESTS_SPLIT does. Each group then has a part of a host's links, and a job's "
+            "collectives have all. Run it without that variable."
+        )
+    hosts = Counter(machine for machine, group in pairs if group == places[0].group)
     if len(sizes := set(hosts.values())) > 1:
         raise InvalidInputError(
             f"{where} has hosts with {format_list(sorted(sizes))} ranks. Run it with equal hosts."
@@ -105,9 +163,8 @@ def read_nccl_log(path: PathLike) -> list[NcclRun]:
                 f"{where} does not name its test, as older nccl-tests do not. Put one of "
                 f"{format_list(COLLECTIVES)} in the file's name, with one test to a file."
             )
-        runs.append(
-            NcclRun(section.test, collective, section.device, _shape(section, where), timings)
-        )
+        shape, host = _shape(section, where), section.places[0].host
+        runs.append(NcclRun(section.test, collective, section.device, shape, timings, host))
     if not runs:
         raise InvalidInputError(
             f"{path} has no timings of nccl-tests. Give the output of a test such as alltoall_perf."

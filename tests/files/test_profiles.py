@@ -113,7 +113,7 @@ UNNAMED = nccl_log("alltoall", 2, 2, 20, 30, style="unnamed")
         ("hello", "has no timings of nccl-tests"),
         (UNNAMED, "does not name its test"),
         (GOOD.replace("#  Rank  1", "#"), "does not list all of its ranks"),
-        (GOOD.replace("Pid    903 on node1", "Pid    903 on node0"), "hosts with 1, 3 ranks"),
+        (GOOD.replace("Pid    903 on node1", "Pid    903 on node0"), "hosts with 1, 2 ranks"),
         (GOOD.replace("H100", "L40S"), "NVIDIA L40S 80GB HBM3, which no one preset is for"),
         (
             nccl_log("alltoall", 2, 2, 20, 30, range(3, 12)),
