@@ -1,12 +1,14 @@
-"""Joins the job that torchrun, or a launcher like it, has started this process in."""
+"""Joins the job that torchrun, srun or mpirun has started this process in."""
 
 import os
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module, util
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ilp_planner.commands.launchers import ranks_per_host, torchrun_variables
 from ilp_planner.problem.errors import InvalidInputError, PlanningError
 from ilp_planner.problem.wording import format_list
 
@@ -43,6 +45,7 @@ def torchrun_job(device: str | None) -> Iterator["Job"]:
     import torch.distributed as dist
 
     kind = _device_kind(device)
+    os.environ.update(torchrun_variables(os.environ))
     if kind != "cpu":
         torch.get_device_module(kind).set_device(int(os.environ.get("LOCAL_RANK", 0)))
     try:
@@ -56,6 +59,10 @@ def torchrun_job(device: str | None) -> Iterator["Job"]:
         ) from error
     are_others_waiting = dist.get_world_size() > 1
     try:
+        if "RANK" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ:
+            places: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(places, (socket.gethostname(), os.environ.get("LOCAL_RANK")))
+            os.environ["LOCAL_WORLD_SIZE"] = str(ranks_per_host(places))  # TorchRec would take 8.
         yield join(None, "This command")
         are_others_waiting = False
     except RuntimeError as error:  # A kernel failed or ran out of memory, or another rank did.
