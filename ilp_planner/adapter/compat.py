@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import inspect
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,10 +28,10 @@ from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.shard_estimators import (
     EmbeddingStorageEstimator,
     _calculate_storage_specific_sizes,
-    _get_optimizer_multipler,
 )
 from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
 from torchrec.distributed.planner.types import Perf, ShardingOption, Storage, Topology
+from torchrec.distributed.types import PipelineType
 from torchrec.modules.embedding_modules import EmbeddingCollection
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingCollection
 
@@ -279,6 +280,12 @@ def reserved_for_ids(reservation: Any) -> int:
     return max(storage_bytes(storage)) if storage else 0
 
 
+def reserved_for_dense(reservation: Any) -> int:
+    """Returns the same for the dense model."""
+    storage = getattr(reservation, "_dense_storage", None)
+    return max(storage_bytes(storage)) if storage else 0
+
+
 def describe_reservation(reservation: Any) -> str:
     name = next(kind.__name__ for kind in type(reservation).__mro__ if kind.__name__[0] != "_")
     if (size := getattr(reservation, "_hbm_reserved_bytes", None)) is not None:
@@ -315,11 +322,6 @@ def declare_kernel_arguments(weight: Any, arguments: Mapping[str, Any]) -> None:
     weight._optimizer_classes, weight._optimizer_kwargs = [None], [dict(arguments)]
 
 
-def budgeted_state(optimizer: type | None, shape: Sequence[int]) -> float:
-    """Returns the multiple of a table's weights that TorchRec counts for its optimizer's state."""
-    return _get_optimizer_multipler(optimizer, shape)
-
-
 def counted_bytes(table_bytes: int, weight: Any, size: Sequence[int], factor: float | None) -> int:
     """Returns what TorchRec counts for a shard in a tier that holds so many of its table's bytes.
 
@@ -345,12 +347,50 @@ def codecs(sharder: Any) -> Mapping[str, Any]:
     return next(filter(None, found), {})
 
 
-def budgets_optimizer_state(enumerator: Any) -> bool:
-    """Whether its storage figures hold TorchRec's guess at optimizer state, which we correct."""
+def codec_block(codec: Any, is_padded: bool) -> int:
+    """Returns the number of which a quantized all-to-all's elements must be a multiple.
+
+    `is_padded` says that TorchRec pads this message, which it does only for MX4.
+    """
+    precision = getattr(getattr(codec, "_comm_precision", None), "name", "")
+    if precision not in ("FP8", "INT8", "MX4") or (precision == "MX4" and is_padded):
+        return 1
+    return max(1, int(codec.create_context().row_dim))
+
+
+def scales_loss(codec: Any) -> bool:
+    return getattr(codec, "_loss_scale", None) is not None
+
+
+def estimates_training(enumerator: Any) -> bool:
+    """Whether its storage figures come from TorchRec's estimator for training, which we correct."""
     if not hasattr(enumerator, "_estimators"):
-        return enumerator is not None
+        return True
     stock = (e for e in enumerator._estimators if isinstance(e, EmbeddingStorageEstimator))
     return next((not estimator._is_inference for estimator in stock), False)
+
+
+def has_default_estimators(enumerator: Any) -> bool:
+    """Whether the enumerator and its estimators are TorchRec's own, and price no pipeline."""
+    estimators = getattr(enumerator, "_estimators", ())
+    pipelines = (getattr(one, "_pipeline_type", PipelineType.NONE) for one in estimators)
+    return all(
+        type(part).__module__.startswith("torchrec.") for part in (enumerator, *estimators)
+    ) and all(pipeline == PipelineType.NONE for pipeline in pipelines)
+
+
+def calling_planner() -> EmbeddingShardingPlanner | None:
+    """Returns the planner whose `plan` is running, if there is one.
+
+    A partitioner is shown neither sharders nor constraints, and only that planner has them.
+    """
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next((one for one in callers if isinstance(one, EmbeddingShardingPlanner)), None)
+
+
+def last_offers(enumerator: Any) -> list[ShardingOption]:
+    """Returns what the enumerator last offered, if it keeps that."""
+    return getattr(enumerator, "_last_stored_search_space", None) or []
 
 
 @dataclass(frozen=True)
@@ -376,8 +416,13 @@ class ListingEnumerator(EmbeddingEnumerator):
     """TorchRec's default enumerator, which can also list its options without their shards."""
 
     def __init__(self, topology: Topology, batch_size: int, constraints: Mapping[str, Any]) -> None:
-        super().__init__(topology, batch_size, dict(constraints))
+        self._by_name = dict(constraints)
+        super().__init__(topology, batch_size, self._by_name)
         speed_up(self)
+
+    def constrain(self, constraints: Mapping[str, Any]) -> None:
+        """TorchRec has one constraint for all tables of a name, so each must be set in its turn."""
+        self._by_name.update(constraints)
 
     def list_options(
         self,
@@ -473,10 +518,23 @@ def returns_remapped_ids(collection: Any) -> bool:
     return bool(collection._return_remapped_features)
 
 
+def has_feature_processors(module: Any) -> bool:
+    return hasattr(module, "_feature_processors")
+
+
 def collision_modules(module: Any) -> Mapping[str, Any]:
     """Returns each table's managed collision module, if this is a collection that has them."""
     collection = getattr(module, "_managed_collision_collection", None)
     return dict(getattr(collection, "_managed_collision_modules", {}))
+
+
+def is_synchronised(remapper: Any) -> bool:
+    """Whether `DMPCollection.sync` can make the copies of a managed collision module agree."""
+    return hasattr(remapper, "sync_identities")
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
 
 
 def history_length(remapper: Any) -> int:

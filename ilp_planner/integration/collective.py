@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torchrec.distributed.planner.types import PlannerError
 
 from ilp_planner.integration.errors import as_planner_errors
+from ilp_planner.integration.waiting import keeping_others_waiting, wait_for_first
 
 T = TypeVar("T")
 
@@ -19,13 +20,14 @@ def on_first_rank(work: Callable[[], T], group: Any) -> T:
     If the first rank is interrupted, it releases the others before it stops.
     """
     if group.rank() != 0:
+        wait_for_first(group)
         value, error, cause = pickle.loads(_broadcast(None, group))
         if error is not None:
             raise error from cause
         return value
     try:
         try:
-            with as_planner_errors():
+            with keeping_others_waiting(group), as_planner_errors():
                 value = work()
                 message = pickle.dumps((value, None, None)) if group.size() > 1 else b""
         except Warning as warning:
