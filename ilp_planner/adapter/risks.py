@@ -3,6 +3,8 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from torch import nn
 from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerCollection
@@ -16,9 +18,11 @@ from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingC
 from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.read.kernels import kernel_arguments
 from ilp_planner.adapter.read.model import Model, ModelTable
+from ilp_planner.adapter.training import change_of_training
 from ilp_planner.problem.data import Option, Problem
 from ilp_planner.problem.errors import PlanningWarning
 from ilp_planner.problem.result import PlanResult
+from ilp_planner.problem.shard_ids import ids_by_rank, peak_ratio
 from ilp_planner.problem.wording import format_list
 
 _TOWERS = (EmbeddingTower, EmbeddingTowerCollection)
@@ -26,6 +30,10 @@ _CUDA_MODULES = (*_TOWERS, ITEPEmbeddingBagCollection, ITEPEmbeddingCollection)
 _CLASH = (
     "TorchRec refuses the batch if towers read a feature twice on one host, so this plan cannot "
     "run as it is. Give each table features of its own"
+)
+_OVERFLOW = (
+    "a rank sends 2^31 or more elements in one sequence all-to-all, and TorchRec counts those in "
+    "the type of the batch's lengths. Give lengths and offsets as int64, since int32 overflows"
 )
 
 
@@ -137,16 +145,31 @@ def _missing_optimizer(table: ModelTable, option: Option, device: str) -> str | 
 
 
 def _untrained_replica(table: ModelTable, option: Option, device: str) -> str | None:
-    facts = table.facts
-    has_own = compat.declared_optimizers(facts.weight)[0] or hasattr(facts.module, "optimizer_type")
-    is_given = "optimizer" in facts.fused_params or "learning_rate" in facts.fused_params
-    if option.kernel == "dense" and is_given and not has_own:
-        return (
-            f"the optimizer {table.optimizer.name} in fused_params will not train a replicated "
-            "(data_parallel) table. Give its weights to your dense optimizer, or leave "
-            "data_parallel out of its sharding_types"
-        )
+    if option.kernel == "dense" and not hasattr(table.facts.module, "optimizer_type"):
+        change = change_of_training(table, option)
+        return change and f"{change}. Give its weights to your dense optimizer"
     return None
+
+
+def _too_wide_to_keep_whole(table: ModelTable, option: Option, device: str) -> str | None:
+    is_wide = device == "cuda" and table.facts.weight.shape[1] > compat.most_cuda_columns()
+    change = is_wide and option.kernel != "dense" and change_of_training(table, option)
+    return f"{change}, and CUDA's kernels take no row as wide as these" if change else None
+
+
+def _frozen_weights(table: ModelTable, option: Option, device: str) -> str | None:
+    facts = table.facts
+    if facts.weight.requires_grad or not isinstance(facts.weight, nn.Parameter):
+        return None
+    given = kernel_arguments(facts)
+    is_still = option.kernel != "dense" and given.get("lr", given.get("learning_rate")) == 0
+    if is_still or option.kernel.startswith("quant") or hasattr(facts.module, "optimizer_type"):
+        return None
+    return (
+        "sharding ignores requires_grad=False, so every plan trains these weights. To keep them "
+        "frozen, call apply_optimizer_in_backward(torch.optim.SGD, [weight], {'lr': 0.0}) in place "
+        "of setting that, and before planning"
+    )
 
 
 def _placeholder(table: ModelTable, option: Option, device: str) -> str | None:
@@ -158,18 +181,66 @@ def _placeholder(table: ModelTable, option: Option, device: str) -> str | None:
     return None
 
 
-RISKS = (
+FAILURES = (
     _unshardable_module,
     _unsupported_collisions,
     _dedup_on_cpu,
     _variable_batches,
     _untrainable_weights,
     _impossible_settings,
+)
+"""Each says why an option will not run. Of the option, they read only its kernel."""
+RISKS = (
+    *FAILURES,
     _odd_dim,
     _missing_optimizer,
     _untrained_replica,
+    _too_wide_to_keep_whole,
+    _frozen_weights,
     _placeholder,
 )
+
+
+def failing_kernels(table: ModelTable, options: Iterable[Option], device: str) -> dict[str, str]:
+    """Returns the kernels with a failure that another of the options is free of, and why."""
+    left, found = {option.kernel: option for option in options}, dict[str, str]()
+    for failure in FAILURES:
+        reasons = {kernel: failure(table, option, device) for kernel, option in left.items()}
+        if not all(reasons.values()):
+            found |= {
+                kernel: reason.replace("this plan", f"the {kernel} kernel")
+                for kernel, reason in reasons.items()
+                if reason
+            }
+            left = {kernel: option for kernel, option in left.items() if kernel not in found}
+    return found
+
+
+def _replicated_to_run(model: Model, result: PlanResult) -> dict[str, list[str]]:
+    """Names the tables that are replicated only because their fused kernels would fail."""
+    names = defaultdict(list)
+    for table, (_, option, _) in zip(model.tables, result.choices(), strict=True):
+        if option.kernel == "dense" and any(o.compute_kernel == "fused" for o in table.offers):
+            both = option, replace(option, kernel="fused")
+            if reason := failing_kernels(table, both, model.device).get("fused"):
+                names[f"replicating is the only choice: {reason}"].append(table.facts.full_name)
+    return names
+
+
+def _tables_past_int32(model: Model, result: PlanResult) -> list[str]:
+    """Names the tables of each sequence all-to-all in which a rank may send 2^31 elements."""
+    sent: dict[tuple[str, str], Any] = defaultdict(int)
+    names = defaultdict(list)
+    for table, (priced, option, ranks) in zip(model.tables, result.choices(), strict=True):
+        facts, demand = table.facts, table.demand
+        if not facts.pooled and runtime.is_fused(option.kernel) and table.ranks > 1:
+            collective = facts.collection, option.sharding_type
+            ids = ids_by_rank(result.problem, replace(priced, demand=demand), option, ranks)
+            sent[collective] += ids * peak_ratio(demand) * option.runs[0].columns
+            holders = demand.traffic, facts.constraint
+            if not any(getattr(holder, "int64_lengths", False) for holder in holders):
+                names[collective].append(facts.full_name)
+    return [name for key, some in names.items() if sent[key].max() >= 2**31 for name in some]
 
 
 def _tower_tables_that_clash(model: Model, result: PlanResult) -> list[str]:
@@ -200,6 +271,9 @@ def warn_of_risks(model: Model, result: PlanResult) -> None:
     names = _shared_risks(model, ([option] for _, option, _ in result.choices()))
     if clashing := _tower_tables_that_clash(model, result):
         names[_CLASH] = clashing
+    if overflowing := _tables_past_int32(model, result):
+        names[_OVERFLOW] = overflowing
+    names |= _replicated_to_run(model, result)
     _warn(names)
 
 

@@ -10,10 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from torch import nn
+from torchrec.distributed.types import CommOp
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read import ascend
+from ilp_planner.adapter.read.exchange import codecs_of
+from ilp_planner.adapter.read.kernels import kernel_group
 from ilp_planner.adapter.read.model import ModelTable
 from ilp_planner.adapter.read.tables import TableFacts
 from ilp_planner.problem.data import Option
@@ -52,6 +55,11 @@ def is_placeholder(table: ModelTable, split: Sequence[Sequence[int]]) -> bool:
     return (
         sum(count * rows * columns for count, rows, columns in split) < table.facts.weight.numel()
     )
+
+
+def fails_in_sync(table: TableFacts) -> bool:
+    remapper = compat.collision_modules(table.module).get(table.name)
+    return remapper is not None and not compat.is_synchronised(remapper)
 
 
 def split_in(option: Option) -> list[tuple[int, int, int]]:
@@ -233,6 +241,43 @@ def _row_state_in_pod_grid(table: ModelTable, option: Option, device: str) -> st
     return None
 
 
+def _unquantizable_message(table: ModelTable, option: Option, device: str) -> str | None:  # R23
+    """A message holds the shards of a rank, so it is whole blocks if each shard's part is."""
+    facts, kind = table.facts, option.sharding_type
+    if table.ranks == 1 or kind == "data_parallel" or (facts.pooled and kind == "row_wise"):
+        return None
+    operation = CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL
+    if facts.pooled:
+        operation = CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL
+    is_fixed = facts.pooled and not facts.variable_batches
+    vectors, columns = table.demand.batch_size if is_fixed else 1, option.runs[0].columns
+    for number, codec in enumerate(codecs_of(facts, operation)):
+        block = compat.codec_block(codec, is_padded=is_fixed and number == 0)
+        if vectors * columns % block:
+            size = f"{vectors:,} samples x " * is_fixed + f"{columns} columns"
+            return (
+                f"a quantized all-to-all sends whole blocks of {block} elements, which {size} are "
+                "not: change fp8_quantize_dim (or mx4_quantize_dim, or the precision)"
+            ) + ", or the batch size, or allow row_wise" * is_fixed
+    return None
+
+
+def _unsynchronised_copy(table: ModelTable, option: Option, device: str) -> str | None:  # R24
+    if not table.is_copied:
+        return None
+    module, way_out = table.facts.module, "make one group of all ranks"
+    if fails_in_sync(table.facts):
+        return f"DMPCollection.sync() raises on its managed collision module: {way_out}"
+    if table.facts.name in compat.unpruned_rows(module):
+        return f"each sharding group would prune other rows, and sync() mixes those: {way_out}"
+    if option.cache_factor is not None or option.kernel == "key_value":
+        return (
+            f"DMPCollection.sync() does not average the rows that {option.kernel} caches, so the "
+            f"groups' copies drift apart: allow another kernel, or {way_out}"
+        )
+    return None
+
+
 def _all_or_none_by_rows(table: ModelTable, option: Option, device: str) -> Option:  # R1
     facts, by_rows = table.facts, option.sharding_type in ROW_TYPES
     if facts.collection_has_mean and (facts.is_mean or not by_rows):
@@ -295,6 +340,8 @@ REFUSALS = (
     _quantized_sequence_by_columns,
     _empty_beside_other_dims,
     _row_state_in_pod_grid,
+    _unquantizable_message,
+    _unsynchronised_copy,
 )
 TIES = (_all_or_none_by_rows, _one_column_width, _no_empty_kernel, _one_kernel_a_type)
 
@@ -312,23 +359,6 @@ def with_ties(table: ModelTable, option: Option, device: str) -> Option:
     return option
 
 
-def kernel_group(table: TableFacts) -> str:
-    """Describes the settings by which the runtime groups a rank's tables into kernels."""
-    constraint, (classes, own) = table.constraint, compat.declared_optimizers(table.weight)
-    parts = [
-        *(getattr(table.config, name, None) for name in ("data_type", "pooling", "need_pos")),
-        *(kind.__name__ for kind in classes),
-        *(f"{name}={value}" for name, value in sorted(own.items())),
-        *(constraint.bounds_check_mode, constraint.output_dtype),
-        *(
-            f"{name}={getattr(constraint, name)}"
-            for name in ("enforce_hbm", "stochastic_rounding")
-            if getattr(constraint, name) is not None
-        ),
-    ]
-    return ", ".join(str(part) for part in parts if part)
-
-
 def tower_rules(tables: Iterable[ModelTable]) -> tuple[list[list[str]], list[tuple[str, ...]]]:
     """Returns each tower's tables, which share a host, and R5: the towers' order over the hosts."""
     groups: dict[str, list[str]] = defaultdict(list)
@@ -341,3 +371,30 @@ def tower_rules(tables: Iterable[ModelTable]) -> tuple[list[list[str]], list[tup
                 towers[prefix].setdefault(int(index), table.facts.full_name)
     orders = [tuple(name for _, name in sorted(chain.items())) for chain in towers.values()]
     return list(groups.values()), orders
+
+
+def towers_to_keep_apart(
+    tables: Iterable[ModelTable], orders: Iterable[Sequence[str]], hosts: int
+) -> list[tuple[str, ...]]:
+    """Returns R25: for each feature that several towers read, those towers in their order.
+
+    Where the hosts are too few for that, no plan runs, and a warning says so.
+    """
+    facts = {table.facts.full_name: table for table in tables}
+    features: dict[str, set[str]] = defaultdict(set)
+    for table in facts.values():
+        tower = table.offers and table.offers[0].dependency
+        if tower and table.facts.pooled and compat.refuses_repeated_keys():
+            features[tower] |= set(table.facts.config.feature_names)
+    chains = []
+    for order in orders:
+        readers: dict[str, list[str]] = defaultdict(list)
+        needed, on_host = 1, set[str]()
+        for name in order:
+            own = features[facts[name].offers[0].dependency]
+            needed, on_host = (needed + 1, own) if own & on_host else (needed, own | on_host)
+            for feature in sorted(own):
+                readers[feature].append(name)
+        if needed <= hosts:
+            chains += [tuple(names) for names in readers.values() if len(names) > 1]
+    return list(dict.fromkeys(chains))

@@ -3,13 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from ilp_planner.analysis.conflict import Conflict, exceeds_cluster, find_conflict, least_bytes
 from ilp_planner.analysis.fixes import Fix, find_fixes
 from ilp_planner.analysis.parameters import TUNING
 from ilp_planner.analysis.probing import Reprice
-from ilp_planner.problem.data import TIERS, Problem, Table
+from ilp_planner.problem.data import TIERS, Option, Problem, Table, device_tier
 from ilp_planner.problem.errors import NoPlanError
+from ilp_planner.problem.own_batch import batch_overflows, own_batch_bytes
+from ilp_planner.problem.summary import what_shrinks_buffers
 from ilp_planner.problem.wording import format_apart, format_bytes, format_list, join_lines, plural
 from ilp_planner.solver.stopping import StoppingRule, stop_after
 
@@ -62,6 +65,9 @@ def _describe(conflict: Conflict) -> list[str]:
     core = conflict.core
     tables = sorted(core.tables, key=lambda table: -table.weight_bytes)
     names = format_list(table.full_name for table in tables)
+    if overflow := next(batch_overflows(core), None):
+        words = f"No plan exists: {overflow}, before any table's weights."
+        return [words, *_reservation(core, conflict.tiers), _how_to_shrink(core)]
     if not all(table.options for table in tables):
         lines = [f"No plan exists: the runtime can take no option of table {names}."]
     elif len(tables) == 1:
@@ -69,6 +75,7 @@ def _describe(conflict: Conflict) -> list[str]:
     else:
         lines = [f"No plan exists: {len(tables)} tables cannot all be placed: {names}."]
     lines += [_shortage(core, conflict.tiers)] if conflict.tiers else []
+    lines += _buffers(core) if device_tier(core.device) in conflict.tiers else ()
     lines += _reservation(core, conflict.tiers)
     if conflict.rules:
         lines.append(f"The rules involved: {format_list(conflict.rules)}.")
@@ -116,6 +123,29 @@ def _shortage(core: Problem, tiers: tuple[str, ...]) -> str:
     supply = f"{has} on {ranks}, {sizes} each"
     packing = "" if needed > sum(room) else ", but the shards cannot be arranged in it"
     return f"That takes at least {needs} of {tier.upper()}. There is {supply}{packing}."
+
+
+def _buffers(core: Problem) -> Iterator[str]:
+    """Shows a step's buffers apart from the weights, where they are over a tenth of those."""
+
+    def total(option: Option, field: str) -> int:
+        return sum(run.count * getattr(run, field) for run in option.runs)
+
+    size = partial(total, field=f"{device_tier(core.device)}_bytes")
+    smallest = (min(table.options, key=size) for table in core.tables if table.options)
+    buffers, own = sum(total(one, "buffer_bytes") for one in smallest), own_batch_bytes(core)
+    weights = sum(table.weight_bytes for table in core.tables)
+    if buffers + sum(own) > weights / 10:
+        yield (
+            f"Beside {format_bytes(weights)} of weights, the smallest options hold "
+            f"{format_bytes(buffers)} of a step's buffers, and each rank has set aside "
+            f"{format_bytes(max(own))} for its own batch."
+        )
+        yield _how_to_shrink(core)
+
+
+def _how_to_shrink(core: Problem) -> str:
+    return f"A step's {what_shrinks_buffers(core)}."
 
 
 def _reservation(core: Problem, tiers: tuple[str, ...]) -> Iterator[str]:

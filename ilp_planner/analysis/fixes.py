@@ -9,8 +9,10 @@ from ilp_planner.analysis.conflict import Conflict, least_bytes, user_rules
 from ilp_planner.analysis.parameters import TUNING
 from ilp_planner.analysis.probing import Changes, Reprice, least, rank_counts
 from ilp_planner.analysis.trials import probe
+from ilp_planner.problem.assumptions import batch_size_of
 from ilp_planner.problem.data import MAX_RANKS, TIERS, USUAL_RANKS_PER_HOST, Option, Problem, Table
 from ilp_planner.problem.errors import PlanningError
+from ilp_planner.problem.own_batch import own_batch_bytes
 from ilp_planner.problem.rating import Outcome
 from ilp_planner.problem.variations import (
     AMPLE_BYTES,
@@ -27,7 +29,8 @@ class Fix:
 
     Attributes:
         kind: `hbm`, `ddr` or `ssd` (`amount` more bytes on each device), `ranks`
-            (`amount` ranks), `allow`, `index_dedup` or `drop_rule`.
+            (`amount` ranks), `batch_size` (of `amount`), `allow`, `index_dedup`, `keep_training` or
+            `drop_rule`.
     """
 
     kind: str
@@ -39,10 +42,12 @@ def find_fixes(
     problem: Problem, conflict: Conflict, reprice: Reprice | None, stop: StoppingRule
 ) -> list[Fix]:
     fixes = list(_dropped_rules(problem, conflict, stop.share_with_time(TUNING.rule_fixes_share)))
+    fixes += _free_training(problem, reprice, stop) if reprice else ()
     for tier in conflict.tiers:
         fixes += _more_memory(problem, tier, stop.share_with_time(TUNING.memory_fix_share))
     if reprice:
         fixes += _index_dedup(problem, reprice, stop) if conflict.tiers else ()
+        fixes += _smaller_batch(problem, reprice, stop) if conflict.tiers else ()
         fixes += _more_options(
             problem, conflict, reprice, stop.share_with_time(TUNING.option_fixes_share)
         )
@@ -62,6 +67,7 @@ def _more_memory(problem: Problem, tier: str, stop: StoppingRule) -> Iterator[Fi
     position = TIERS.index(tier)
     size = max(
         *(r.storage[position] for r in problem.ranks),
+        *own_batch_bytes(problem),
         *(max(t.weight_bytes, least_bytes(t, position)) for t in problem.tables),
     )
     units = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("B", 1))
@@ -89,6 +95,41 @@ def _index_dedup(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iter
                 yield Fix("index_dedup", words)
 
 
+def _free_training(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iterator[Fix]:
+    free = reprice(Changes(frees_training=True))
+    pairs = zip(problem.tables, free.tables, strict=True)
+    if (
+        any(len(old.options) < len(new.options) for old, new in pairs)
+        and probe(free, stop) == "plan"
+    ):
+        yield Fix(
+            "keep_training",
+            "Pass keep_training=False (--no-keep-training), which changes what some tables learn.",
+        )
+
+
+def _smaller_batch(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iterator[Fix]:
+    """Halves the batch as often as it takes, if a step's buffers are what does not fit."""
+    batch, stop = batch_size_of(problem) or 1, stop.share_with_time(TUNING.memory_fix_share)
+
+    def outcome_of(halvings: int) -> Outcome:
+        return _outcome(reprice, Changes(batch_size=batch >> halvings), stop)
+
+    most = batch.bit_length() - 1
+    if most and outcome_of(most) == "plan":
+        smaller = batch >> (least(outcome_of, most) or most)
+        yield Fix("batch_size", f"Use a batch of {smaller:,} a rank, not {batch:,}.", smaller)
+
+
+def _outcome(reprice: Reprice, changes: Changes, stop: StoppingRule) -> Outcome:
+    if stop.is_met():
+        return "out_of_time"
+    try:
+        return probe(reprice(changes), stop)
+    except PlanningError:
+        return "out_of_time"
+
+
 def _more_ranks(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iterator[Fix]:
     world, host = len(problem.ranks), problem.ranks_per_host
     host = max(host, USUAL_RANKS_PER_HOST) if host == world else host
@@ -96,12 +137,7 @@ def _more_ranks(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Itera
     counts = [count for count in rank_counts(host, most) if count > world]
 
     def outcome_of(number: int) -> Outcome:
-        if stop.is_met():
-            return "out_of_time"
-        try:
-            return probe(reprice(Changes(ranks=counts[number - 1])), stop)
-        except PlanningError:
-            return "out_of_time"
+        return _outcome(reprice, Changes(ranks=counts[number - 1]), stop)
 
     number = least(outcome_of, len(counts))
     if number:

@@ -20,11 +20,15 @@ class Changes:
         ranks: Another number of ranks, each like the smallest one now.
         unconstrained: Tables, by full name, that may take any sharding type and kernel.
         index_dedup: Sequence tables send only their distinct ids.
+        batch_size: Another batch on each rank.
+        frees_training: Options that change how a table is trained are allowed.
     """
 
     ranks: int | None = None
     unconstrained: frozenset[str] = frozenset()
     index_dedup: bool = False
+    batch_size: int | None = None
+    frees_training: bool = False
 
 
 Reprice = Callable[[Changes], Problem]

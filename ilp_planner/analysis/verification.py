@@ -11,9 +11,9 @@ from ilp_planner.files.claims import false_claims
 from ilp_planner.files.profiles import ProfileLike
 from ilp_planner.files.saved import read_plan
 from ilp_planner.files.text import PathLike
-from ilp_planner.problem.assumptions import assumption_rows
+from ilp_planner.problem.assumptions import assumption_rows, recomputed_in
 from ilp_planner.problem.checker import find_faults, find_malformed
-from ilp_planner.problem.data import Problem
+from ilp_planner.problem.data import Plan, Problem
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.rating import Rating, rate_plan
@@ -32,11 +32,13 @@ class Verdict(Rating):
         conditions: All that the figures rest on, in words, under labels.
         growth: How much the tables may still grow, if they were priced again.
         sync_ms: A step's share of the time to synchronise sharding groups, if there are any.
+        recomputed: The submodules that the model must recompute, for the plan to fit.
     """
 
     conditions: Mapping[str, str] = field(default_factory=dict)
     growth: Growth | None = None
     sync_ms: float = 0.0
+    recomputed: tuple[str, ...] = ()
 
 
 def verify_plan(
@@ -60,8 +62,16 @@ def verify_plan(
     faults = find_faults(problem, saved.plan) + saved.misstatements()
     faults += false_claims(saved.figures, figures_of(saved.problem, saved.plan))
     rating = rate_plan(problem, saved.plan, faults)
-    sync_ms = PlanLoads(problem, saved.plan).sync_ms()
-    return rating.extended(Verdict, conditions=assumption_rows(problem), sync_ms=sync_ms)
+    return verdict_of(rating, problem, saved.plan)
+
+
+def verdict_of(rating: Rating, problem: Problem, plan: Plan) -> Verdict:
+    return rating.extended(
+        Verdict,
+        conditions=assumption_rows(problem),
+        sync_ms=PlanLoads(problem, plan).sync_ms(),
+        recomputed=recomputed_in(problem),
+    )
 
 
 def on_job_devices(problem: Problem, **totals: Sizes) -> Problem:

@@ -24,7 +24,7 @@ def calibrate_cluster(
     with torchrun_job(device) as job:
         from ilp_planner.measure.calibration import calibrate
 
-        job.from_first(lambda: check_outputs(None, {"--output": output}))
+        job.from_first(lambda: check_outputs(None, {"--output": output}, output_kind="profile"))
         profile = calibrate(seconds=seconds, on_progress=notify)
         job.from_first(lambda: save_profile(profile, output))
         return None if job.rank else profile
@@ -46,7 +46,7 @@ def calibrate_from_logs(logs: Sequence[str], base: str | None, output: str) -> M
     from ilp_planner.costs.from_logs import with_collectives  # SciPy is slow to import.
 
     for source in (*logs, base):
-        check_outputs(source, {"--output": output})
+        check_outputs(source, {"--output": output}, output_kind="profile")
     runs = [run for log in logs for run in read_nccl_log(log)]
     preset, unused = load_profile(base or _preset_for(runs)), []
     timings: dict[tuple[Collective, Shape], list[tuple[float, float]]] = defaultdict(list)
@@ -57,9 +57,10 @@ def calibrate_from_logs(logs: Sequence[str], base: str | None, output: str) -> M
             unused.append(f"{run.collective} on one rank" if run.collective else run.test)
     words = f"{format_list(dict.fromkeys(unused))}, which no sharding type runs"
     if not timings:
-        raise InvalidInputError(
-            f"The logs have only {words}. Give one of {format_list(COLLECTIVES)}."
-        )
+        advice = f"Give one of {format_list(COLLECTIVES)}."
+        if any(run.collective for run in runs):
+            advice = "Under mpirun, a build of nccl-tests without MPI=1 runs each rank alone."
+        raise InvalidInputError(f"The logs have only {words}. {advice}")
     if unused:
         warnings.warn(
             f"The logs also have {words}. That is left out.", PlanningWarning, stacklevel=2
@@ -68,6 +69,15 @@ def calibrate_from_logs(logs: Sequence[str], base: str | None, output: str) -> M
         warnings.warn(
             "No log has alltoall_perf, which most plans depend on, so its rate is only scaled from "
             "the others. Give its log too.",
+            PlanningWarning,
+            stacklevel=2,
+        )
+    alone = {run.first_host for run in runs if run.shape[0] == 1}
+    if len(alone) > 1 and all(hosts == 1 for _, (hosts, _) in timings):
+        warnings.warn(
+            f"The logs have runs of {len(alone)} hosts, each alone, as a build of nccl-tests "
+            "without MPI gives. So they time only the links within a host, and those between "
+            f"hosts stay {preset.name}'s. To time those, build it with MPI=1.",
             PlanningWarning,
             stacklevel=2,
         )

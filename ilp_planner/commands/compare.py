@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 
 from ilp_planner.analysis.repricing import repriced_result
+from ilp_planner.commands.earlier import earlier_problem, with_saved_settings
 from ilp_planner.commands.settings import DEFAULT_GOALS, Goals, Setup
 from ilp_planner.commands.workload import Source, load_workload, reporting_any_failure
 from ilp_planner.files.profiles import ProfileLike
@@ -25,7 +26,9 @@ def compare_planners(
     on_progress: ProgressCallback | None = None,
 ) -> Comparison:
     """Runs TorchRec's default planner beside ours. Each gets the same timeout."""
-    workload = load_workload(source, setup, goals, on_progress)
+    earlier = earlier_problem(setup)
+    setup = with_saved_settings(setup, earlier, source)
+    workload = load_workload(source, setup, goals, on_progress, earlier)
     from ilp_planner.planning.stock import compare_with_stock
 
     with reporting_any_failure():

@@ -2,11 +2,17 @@
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 from ilp_planner.problem.errors import InvalidInputError
+
+
+def is_factory(source: object) -> bool:
+    is_path = isinstance(source, str | os.PathLike) and os.path.exists(source)
+    return not is_path and bool(isinstance(source, str) and re.fullmatch(r"[\w.]+:[\w.]+", source))
 
 
 def call_factory(reference: str) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def measure_file(
     with torchrun_job(device) as job:
         from ilp_planner.measure.plans import measure_plan
 
-        job.from_first(lambda: check_outputs(plan, {"--output": output}))
+        job.from_first(lambda: check_outputs(plan, {"--output": output}, output_kind="profile"))
         parts: dict[str, Any] = job.on_all(lambda: call_factory(model)) if model else {}
         if model and "args" not in parts:
             raise InvalidInputError(

@@ -5,6 +5,7 @@ from typing import Any
 
 from ilp_planner.analysis.solving import for_steps, solve
 from ilp_planner.analysis.trials import Notify
+from ilp_planner.commands.earlier import earlier_problem, with_saved_settings
 from ilp_planner.commands.outputs import check_outputs
 from ilp_planner.commands.settings import DEFAULT_GOALS, Goals, Setup
 from ilp_planner.commands.traced import Traced
@@ -50,9 +51,16 @@ def plan_tables(
 
     Without sharding groups, `export_problem` is written even if there is no plan.
     """
-    grouping = _grouping(group_size, sync_every, group_layout)
     check_outputs(source, {"--export-problem": export_problem}, setup.previous, setup.profile)
-    workload = load_workload(source, setup, goals, on_progress)
+    earlier = earlier_problem(setup)
+    setup = with_saved_settings(setup, earlier, source)
+    if old := earlier and earlier.replicas:
+        divides = (setup.ranks or 0) % old.group_size == 0
+        group_size = group_size or (old.group_size if divides else "auto")
+        sync_every = old.sync_every if sync_every is None else sync_every
+        group_layout = group_layout or old.layout
+    grouping = _grouping(group_size, sync_every, group_layout)
+    workload = load_workload(source, setup, goals, on_progress, earlier)
     from ilp_planner.planning.pricing import build_problem
 
     def on_device(problem: Problem) -> Problem:  # An NPU is priced as a `cuda` device.
@@ -61,15 +69,14 @@ def plan_tables(
     try:
         with reporting_any_failure():
             if grouping:
-                planned = _plan_groups(workload, setup, *grouping)
+                planned = _plan_groups(workload, *grouping)
             elif workload.args is None:
                 planned = _plan(workload)
             else:
                 planned = _plan_execution(workload, setup)
     except NoPlanError as error:
         if export_problem and error.diagnosis and not grouping:
-            exact = replace(workload.request, exact_state=True)  # It is the last that was tried.
-            save_problem(on_device(build_problem(exact)), export_problem)
+            save_problem(on_device(build_problem(workload.request)), export_problem)
         raise
     result = replace(planned.result, problem=on_device(planned.result.problem))
     if export_problem:
@@ -89,7 +96,7 @@ def _plan(workload: Workload) -> Planned:
 def _plan_execution(workload: Workload, setup: Setup) -> Planned:
     from ilp_planner.memory.execution import plan_whole_device
 
-    traced = Traced(workload, setup)
+    traced = Traced(workload)
     execution = plan_whole_device(
         workload.request,
         tuple(workload.args or ()),
@@ -100,11 +107,11 @@ def _plan_execution(workload: Workload, setup: Setup) -> Planned:
     return Planned(execution.result, workload.assumed + traced.assumed, execution)
 
 
-def _plan_groups(workload: Workload, setup: Setup, *grouping: Any) -> Planned:
+def _plan_groups(workload: Workload, *grouping: Any) -> Planned:
     from ilp_planner.planning.groups import Grouping, plan_groups
     from ilp_planner.planning.request import search_for
 
-    traced, search = Traced(workload, setup), search_for(workload.request)
+    traced, search = Traced(workload), search_for(workload.request)
     request = traced.plain(workload.request).request
     found = plan_groups(request, Grouping(*grouping), search)
     return Planned(found.result, workload.assumed + traced.assumed, groups=found.trials)

@@ -1,6 +1,7 @@
 """The planner's settings in the form that a command line gives them. Each field is a flag."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -55,7 +56,10 @@ class Setup:
         _cluster("For tables that name none: sgd (default), adagrad, rowwise_adagrad, adam, ..."),
     ] = None
     dense_optimizer: Annotated[
-        _Text, _cluster("For a model's dense part: sgd (default), adam, ...")
+        _Text,
+        _cluster(
+            "Trains a model's dense part (default: sgd) and replicated tables (default: adam)."
+        ),
     ] = None
     ranks_per_host: Annotated[int | None, _cluster("Default: min(8, ranks).")] = None
     reserve: Annotated[_Text, _cluster("Share of HBM kept from the tables. Default: 15%.")] = None
@@ -87,7 +91,9 @@ class Setup:
     column_widths: Annotated[
         bool, _search("Offer every legal column width.", "--column-widths")
     ] = False
-    previous: Annotated[_Text, _search("A plan file to count moved_bytes from.")] = None
+    previous: Annotated[
+        _Text, _search("A plan file to plan again from, and to count moved_bytes from.")
+    ] = None
     keep_checkpoints: Annotated[
         bool, _search("With --previous, keep optimizer checkpoints loadable.")
     ] = True
@@ -103,18 +109,24 @@ class Setup:
     reserve_rank: Annotated[
         _Texts, _cluster("0=4GiB or 0,8-9=4GiB: keep this much more from the tables on some ranks.")
     ] = None
+    keep_training: Annotated[
+        bool | None, _search("Keep each declared optimizer's training as it is. Default: on.")
+    ] = None
+    keep_settings: Annotated[
+        bool, _search("With --previous, keep its settings where no flag replaces them.")
+    ] = True
 
     def rank_reserves(self) -> dict[int, int]:
-        """Parses `reserve_rank` into the bytes of each rank that it names."""
-        found: dict[int, int] = {}
+        """Parses `reserve_rank` into the bytes of each rank that it names. Repeats add up."""
+        found: Counter[int] = Counter()
         for text in self.reserve_rank or ():
             listed, _, size = text.partition("=")
             if not (size and (ranks := _ranks(listed))):
                 raise InvalidInputError(
                     f"--reserve-rank {text!r} is not like 0=4GiB or 0,8-9=4GiB."
                 )
-            found |= dict.fromkeys(ranks, parse_size(size, "--reserve-rank"))
-        return found
+            found.update(dict.fromkeys(ranks, parse_size(size, "--reserve-rank")))
+        return dict(found)
 
     def traffic(
         self, names: Iterable[str], listed: Mapping[str, TableTraffic]
@@ -123,10 +135,14 @@ class Setup:
 
         A share for one table takes the place of its own, and a share for all only fills gaps.
         """
-        shares = {}
-        for text in self.distinct_share or ():
-            name, _, share = text.rpartition("=")
-            shares[name.strip()] = parse_share(share, "--distinct-share", whole=True)
+        given = (text.rpartition("=") for text in self.distinct_share or ())
+        shares = agreeing(
+            "--distinct-share",
+            (
+                (n.strip(), parse_share(share, "--distinct-share", whole=True))
+                for n, _, share in given
+            ),
+        )
         others, found = shares.pop("", None), dict(listed)
         for name in names:
             if others is not None and found.get(name, TableTraffic()).distinct_share is None:
@@ -174,12 +190,11 @@ class Goals:
 
     def applied_to(self, base: Objective) -> Objective:
         """Returns the objective, with the fields that were given in place of its own."""
-        later = self.then and [_goal_name(goal) for goal in _items(self.then) if goal != "none"]
         changes = {
             "minimize": self.objective and _goal_name(self.objective),
-            "then": later if self.then else None,
+            "then": self.later_goals(),
             "tolerance": self.tolerance and parse_share(self.tolerance, "--tolerance"),
-            "limits": dict(map(_limit, self.limit)) if self.limit else None,
+            "limits": _tightest(map(_limit, self.limit)) if self.limit else None,
             "input_dist": self.input_dist,
             "shard_overhead_ms": self.shard_overhead_ms,
         }
@@ -188,9 +203,33 @@ class Goals:
         }
         return dataclasses.replace(base, **given)
 
+    def later_goals(self) -> list[str] | None:
+        if not self.then:
+            return None
+        return [_goal_name(goal) for goal in _items(self.then) if goal != "none"]
+
     def solver(self) -> SolverOptions:
         """Parses the flags that are the solver's settings."""
         return SolverOptions(parse_share(self.gap, "--gap"), self.seed, self.reproducible)
+
+
+def agreeing(flag: str, pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Returns a repeated flag's value under each name, and refuses two values for one."""
+    found: dict[str, float] = {}
+    for name, value in pairs:
+        if found.setdefault(name, value) != value:
+            raise InvalidInputError(
+                f"{flag} is given as both {found[name]:g} and {value:g}"
+                f"{f' for {name}' if name else ''}. Give one of them."
+            )
+    return found
+
+
+def _tightest(limits: Iterable[tuple[str, float]]) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for goal, most in limits:
+        found[goal] = min(most, found.get(goal, most))
+    return found
 
 
 def _goal_name(text: str) -> str:

@@ -13,7 +13,8 @@ from ilp_planner.analysis.sizes import Size, SizeRating, Sizing
 from ilp_planner.analysis.sizing import Candidate, Sizer, without_and_with_offloading
 from ilp_planner.analysis.trials import Notify
 from ilp_planner.commands.cluster import read_profile
-from ilp_planner.commands.settings import DEFAULT_GOALS, Goals, Setup
+from ilp_planner.commands.earlier import earlier_problem, with_saved_settings
+from ilp_planner.commands.settings import DEFAULT_GOALS, Goals, Setup, agreeing
 from ilp_planner.commands.traced import Traced
 from ilp_planner.commands.workload import Source, Workload, load_workload, reporting_any_failure
 from ilp_planner.costs.devices import Device, device_named
@@ -52,6 +53,9 @@ def size_cluster(
     `setup.device` may name several devices, between commas. Each gets the whole timeout, and with
     `ranks` they are compared at that size. `prices` has a device's price for an hour, by its name.
     """
+    kept = with_saved_settings(setup, earlier := earlier_problem(setup), source)
+    # Which of these are given says what is asked, so they are never the previous plan's.
+    setup = replace(kept, ranks=setup.ranks, hbm=setup.hbm, device=setup.device)
     devices = _devices(setup)
     priced = _prices_by_name(prices or {}, devices)
     unit = _unit(setup, devices, largest_batch)
@@ -62,7 +66,7 @@ def size_cluster(
         try:
             with reporting_any_failure():
                 on_device = replace(setup, device=device.name)
-                found = _size_device(source, on_device, goals, unit, notify)
+                found = _size_device(source, on_device, goals, unit, notify, earlier)
         except NoPlanError as error:  # The reservation takes all of this device.
             failures[device.name] = error
             if len(failures) == len(devices):
@@ -88,18 +92,17 @@ def size_cluster(
 
 def parse_prices(texts: Sequence[str]) -> dict[str, float]:
     """Reads `--price`. A price without a device's name is under the empty name."""
-    prices = {}
+    prices = []
     for text in (one for item in texts for one in re.split(r",(?=[^,]*=)", item)):
         name, _, price = text.rpartition("=")
         try:
-            prices[name.strip()] = float(
-                parse_number(price.strip().strip("$€£").removesuffix("/h"))
-            )
+            amount = parse_number(price.strip().strip("$€£").removesuffix("/h"))
         except ValueError as error:
             raise InvalidInputError(
                 f"--price {text!r}: {price!r} {error}. Write h100=2.50, for one device and hour."
             ) from None
-    return prices
+        prices.append((name.strip(), float(amount)))
+    return agreeing("--price", prices)
 
 
 def _devices(setup: Setup) -> list[Device]:
@@ -119,7 +122,7 @@ def _devices(setup: Setup) -> list[Device]:
 
 
 def _prices_by_name(prices: Mapping[str, float], devices: Sequence[Device]) -> dict[str, float]:
-    names, found = [device.name for device in devices], {}
+    names, found = [device.name for device in devices], []
     for name, price in prices.items():
         require_number("A price", price, below=10**9)
         known = device_named(name).name if name else names[0] if len(names) == 1 else None
@@ -128,8 +131,8 @@ def _prices_by_name(prices: Mapping[str, float], devices: Sequence[Device]) -> d
                 f"The price {price:g} is for {name or 'no device'}. Give it for one of "
                 f"{format_list(names)}, as --price {names[0]}={price:g}."
             )
-        found[known] = price
-    return found
+        found.append((str(known), price))
+    return agreeing("--price", found)
 
 
 def _unit(setup: Setup, devices: Sequence[Device], largest_batch: bool) -> str:
@@ -158,8 +161,7 @@ def _candidates(
     from ilp_planner.planning.pricing import build_problem
     from ilp_planner.planning.what_if import with_batch_size
 
-    # With the exact optimizer state, a plan exists wherever it really fits.
-    request = replace(workload.request, topology=workload.cluster.topology(ranks), exact_state=True)
+    request = replace(workload.request, topology=workload.cluster.topology(ranks))
     found = []
     for one in traced.extremes(with_batch_size(request, batch), deadline):
         # The reservation may take all, or a rule may need more ranks.
@@ -188,14 +190,16 @@ def _at_the_answers(
     }
 
 
-def _size_device(source: Source, setup: Setup, goals: Goals, unit: str, notify: Notify) -> Sizing:
+def _size_device(
+    source: Source, setup: Setup, goals: Goals, unit: str, notify: Notify, earlier: Problem | None
+) -> Sizing:
     host = setup.ranks_per_host or device_named(setup.device or "cuda").ranks_per_host
     ranks = setup.ranks
     if ranks is None:
         ranks = host * (max(setup.rank_reserves(), default=0) // max(1, host) + 1)
     hbm = _ANY_HBM if unit == "hbm_bytes" else setup.hbm
-    workload = load_workload(source, replace(setup, ranks=ranks, hbm=hbm), goals)
-    request, traced = workload.request, Traced(workload, setup)
+    workload = load_workload(source, replace(setup, ranks=ranks, hbm=hbm), goals, earlier=earlier)
+    request, traced = workload.request, Traced(workload)
     from ilp_planner.adapter.read import ascend
     from ilp_planner.adapter.risks import warn_of_certain_risks
     from ilp_planner.planning.pricing import full_catalog, problem_of

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from ilp_planner.commands.settings import Setup
 from ilp_planner.commands.workload import Workload
 from ilp_planner.files.numbers import parse_share
 from ilp_planner.solver.stopping import Deadline
@@ -31,12 +30,13 @@ class Traced:
         is_cut_short: Some way to recompute was not traced, for lack of time.
     """
 
-    def __init__(self, workload: Workload, setup: Setup) -> None:
+    def __init__(self, workload: Workload) -> None:
         from ilp_planner.memory.execution import DEFAULT_TFLOPS, dense_words
         from ilp_planner.memory.recomputing import DenseModel
         from ilp_planner.memory.reservation import DEFAULT_MARGIN
         from ilp_planner.memory.tracing import StepOptions
 
+        setup = workload.setup
         self._model, self._extras = None, setup.rank_reserves()
         self.margin, self.words, self.is_cut_short = DEFAULT_MARGIN, "", False
         self.assumed: tuple[str, ...] = ()
@@ -68,5 +68,5 @@ class Traced:
     def _with(self, request: "Request", dense: "DenseOption") -> WithDense:
         from ilp_planner.memory.reservation import FixedReservation
 
-        reservation = FixedReservation(self.margin, self._extras, dense.size)
+        reservation = FixedReservation(self.margin, self._extras, dense.step)
         return WithDense(replace(request, reservation=reservation), dense.total_ms, dense.points)

@@ -2,33 +2,35 @@
 
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ilp_planner.analysis.growth import growth_left
 from ilp_planner.analysis.repricing import repriced
-from ilp_planner.analysis.verification import Sizes, Verdict, on_job_devices
+from ilp_planner.analysis.verification import Sizes, Verdict, on_job_devices, verdict_of
+from ilp_planner.commands.earlier import with_saved_settings
 from ilp_planner.commands.settings import DEFAULT_GOALS, Setup
-from ilp_planner.commands.workload import Source, load_workload, read_source, reporting_any_failure
+from ilp_planner.commands.workload import Source, load_workload, reporting_any_failure
 from ilp_planner.files.profiles import PRESETS, ProfileLike
 from ilp_planner.files.saved import load_plan
-from ilp_planner.files.tablelist import OPTIMIZERS, TableSpec
 from ilp_planner.files.text import PathLike
-from ilp_planner.problem.assumptions import assumption_rows, batch_size_of
+from ilp_planner.problem.assumptions import batch_size_of, recomputed_in
 from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import (
     Capacity,
     Placement,
     Plan,
     Problem,
-    Table,
     choices_of,
     device_tier,
 )
 from ilp_planner.problem.diff import shardings_of
 from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
-from ilp_planner.problem.loads import PlanLoads
+from ilp_planner.problem.matching import match_tables
+from ilp_planner.problem.own_batch import with_own_batch
 from ilp_planner.problem.rating import rate_plan
 from ilp_planner.problem.result import PlanResult
+from ilp_planner.problem.rules.placement import PlacementRules
+from ilp_planner.problem.settings import Objective
 from ilp_planner.problem.variations import fixed_reserve_bytes, with_objective
 from ilp_planner.problem.wording import format_bytes, format_list
 
@@ -74,12 +76,9 @@ def verify_tables(
             limits={goal: most for goal, most in objective.limits.items() if goal != "step_time"},
         )
         _warn(f"The step is not predicted. For that, give --profile: {base.step_model.profile}.")
-    return rate_plan(problem, plan, faults + find_faults(problem, plan)).extended(
-        Verdict,
-        conditions=assumption_rows(problem),
-        sync_ms=PlanLoads(problem, plan).sync_ms(),
-        growth=growth_left(problem, plan, doubled, doubled_plan) if plan and doubled_plan else None,
-    )
+    rating = rate_plan(problem, plan, faults + find_faults(problem, plan))
+    growth = growth_left(problem, plan, doubled, doubled_plan) if plan and doubled_plan else None
+    return replace(verdict_of(rating, problem, plan), growth=growth)
 
 
 def _warn(words: str) -> None:
@@ -103,25 +102,20 @@ def _request(base: Problem, source: Source, batch: int | None, optimizer: str | 
         _warn("This plan's file does not say its bandwidths, so times are for TorchRec's defaults.")
     elif batch > conditions.batch_size and not conditions.reserved_for_ids:
         _refuse_fixed_reserve(base, conditions.batch_size, batch)
-    known = {table.name: table for table in base.tables}
-    if (specs := read_source(source)) is not None:
-        source = [_completed(spec, known.get(spec.name), optimizer) for spec in specs]
-    rates = conditions.bandwidths if conditions else {}
-    setup = Setup(
-        len(base.ranks),
-        None if base.device == "cpu" else "1000TiB",
-        base.device,
-        batch,
-        optimizer or next(filter(None, map(_optimizer_of, base.tables)), None),
+    # Only the tables are priced again, so the plan's rules, goals and groups are left out.
+    bare = replace(
+        base, objective=Objective(), rules=PlacementRules(), step_model=None, replicas=None
+    )
+    hbm = None if base.device == "cpu" else "1000TiB"
+    given = Setup(
+        hbm=hbm,
+        batch_size=batch,
+        optimizer=optimizer,
         ranks_per_host=base.ranks_per_host,
         ascend_range=False,
-        index_dedup=any(table.demand.index_dedup for table in base.tables if table.demand),
-        dtype=(conditions and conditions.dtype) or None,
     )
-    flags: dict[str, Any] = {f"{name}_bandwidth": f"{rate:.0f}B/s" for name, rate in rates.items()}
-    request = load_workload(source, replace(setup, **flags), DEFAULT_GOALS).request
-    name = conditions.device_name if conditions else ""
-    return replace(request, exact_state=True, device_name=name)
+    setup = with_saved_settings(given, bare, source)
+    return load_workload(source, setup, DEFAULT_GOALS, earlier=bare).request
 
 
 def _refuse_fixed_reserve(base: Problem, planned: int, batch: int) -> None:
@@ -134,20 +128,6 @@ def _refuse_fixed_reserve(base: Problem, planned: int, batch: int) -> None:
         )
 
 
-def _optimizer_of(table: Table) -> str | None:
-    name = table.demand.optimizer if table.demand else ""
-    return OPTIMIZERS.get(name.lower().replace("_", ""))
-
-
-def _completed(spec: TableSpec, old: Table | None, optimizer: str | None) -> TableSpec:
-    """Fills in what flags gave the table when it was planned."""
-    if old is None or old.demand is None:
-        return spec
-    optimizer = spec.optimizer or optimizer or _optimizer_of(old)
-    traffic = spec.traffic or replace(old.demand.traffic, pooling_factors=())
-    return replace(spec, optimizer=optimizer, traffic=traffic)
-
-
 def _price_layout(
     saved: PlanResult, base: Problem, request: "Request"
 ) -> tuple[Problem, Plan | None, list[str]]:
@@ -155,6 +135,8 @@ def _price_layout(
 
     The faults are those of single tables. The plan is None if the tables do not match.
     """
+    from ilp_planner.adapter.price.buffers import own_batch_bytes, step_of
+    from ilp_planner.adapter.read.reserved import reserved_in
     from ilp_planner.planning.growth import price_stretched
     from ilp_planner.planning.pricing import catalog_of, problem_of
 
@@ -169,14 +151,18 @@ def _price_layout(
     for old in base.tables:
         table, option = chosen[keys[old.module, old.name]]
         tables.append(replace(table, module=old.module, options=(option,), settings=old.settings))
+    model, reserved = catalog.model, reserved_in(base)
+    reserved = replace(reserved, for_ids=reserved.for_ids and model.reserved.for_ids)
+    own = own_batch_bytes([step_of(table, model) for table in model.tables], reserved)
+    roomed = replace(base, ranks=_with_room_for_ids(base, model.reserved.for_ids))
     problem = replace(
         base,
         tables=tuple(tables),
-        ranks=_with_room_for_ids(base, catalog.model.reserved_for_ids),
+        ranks=with_own_batch(roomed, own),
         objective=fresh.objective,
         budgets=(),
         step_model=None,
-        conditions=fresh.conditions,
+        conditions=fresh.conditions and replace(fresh.conditions, recomputed=recomputed_in(base)),
     )
     plan = tuple(Placement(0, at.ranks) for at in saved.placements)
     return problem, plan, [fault for fault in priced.faults if fault.startswith("table ")]
@@ -184,12 +170,9 @@ def _price_layout(
 
 def _keys_in(fresh: Problem, base: Problem) -> dict[tuple[str, str], tuple[str, str]]:
     """Finds each saved table among the fresh ones: at the same path, or else by its name alone."""
-    keys = {(table.module, table.name) for table in fresh.tables}
-    by_name = {name: (module, name) for module, name in keys}
-    saved = [(table.module, table.name) for table in base.tables]
-    if len({name for _, name in saved}) < len(saved):
-        by_name = {}
-    found = {key: key if key in keys else by_name.get(key[1], key) for key in saved}
+    saved = dict.fromkeys((table.module, table.name) for table in base.tables)
+    matched = match_tables(saved, {(table.module, table.name): table.dim for table in fresh.tables})
+    found = {key: matched.get(key, key) for key in saved}
     if moved := sorted({old[0] for old, new in found.items() if old != new}):
         _warn(
             f"The plan's tables are in {format_list(moved)}, so it was made from another model. "
@@ -207,7 +190,7 @@ def _with_room_for_ids(base: Problem, size: int) -> tuple[Capacity, ...]:
         if base.conditions:
             more = base.conditions.reserved_for_ids and size - base.conditions.reserved_for_ids
         else:
-            more = max(0, size - (fixed_reserve_bytes(base, rank) if tier == "hbm" else reserved))
+            more = max(0, size - fixed_reserve_bytes(base, rank))
         more = min(more, free)
         changes = {f"{tier}_bytes": free - more, f"reserved_{tier}_bytes": reserved + more}
         ranks.append(replace(rank, **changes))

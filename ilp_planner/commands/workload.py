@@ -2,20 +2,34 @@
 
 import dataclasses
 import os
-import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ilp_planner.commands.cluster import Cluster, read_cluster, read_profile
-from ilp_planner.commands.factories import call_factory
+from ilp_planner.commands.earlier import (
+    objective_after,
+    optimizers_before,
+    rules_after,
+    tables_before,
+    traffic_before,
+)
+from ilp_planner.commands.factories import call_factory, is_factory
 from ilp_planner.commands.settings import Goals, Setup
 from ilp_planner.files.numbers import parse_share
 from ilp_planner.files.tablelist import DTYPES, OPTIMIZERS, TableSpec, canonical, read_tables
 from ilp_planner.files.text import PathLike
-from ilp_planner.problem.errors import InvalidInputError, NoPlanError, PlanningError
+from ilp_planner.problem.data import Problem
+from ilp_planner.problem.errors import (
+    InvalidInputError,
+    NoPlanError,
+    PlanningError,
+    PlanningWarning,
+)
 from ilp_planner.problem.settings import Objective, SearchSpace, objective_for
+from ilp_planner.problem.traffic import NO_TRAFFIC
 from ilp_planner.problem.validation import require_timeout
 from ilp_planner.problem.wording import format_bytes
 from ilp_planner.solver.progress import ProgressCallback
@@ -35,6 +49,7 @@ class Workload:
     """What a command plans.
 
     Attributes:
+        setup: The flags, with those that the previous plan supplies.
         args: A model's example inputs, if it came with any.
         assumed: The defaults that were used, written as flags.
     """
@@ -43,6 +58,7 @@ class Workload:
     cluster: Cluster
     args: tuple[Any, ...] | None
     assumed: tuple[str, ...]
+    setup: Setup
 
 
 @contextmanager
@@ -62,19 +78,30 @@ def reporting_any_failure() -> Iterator[None]:
 
 
 def load_workload(
-    source: Source, setup: Setup, goals: Goals, on_progress: ProgressCallback | None = None
+    source: Source,
+    setup: Setup,
+    goals: Goals,
+    on_progress: ProgressCallback | None = None,
+    earlier: Problem | None = None,
 ) -> Workload:
-    """Flags and the table list are checked first, since importing TorchRec takes seconds."""
+    """Flags and the table list are checked first, since importing TorchRec takes seconds.
+
+    `earlier` is the problem that `with_saved_settings` has taken the missing flags from. It also
+    supplies the goals, the rules, and each table's optimizer and traffic.
+    """
     tables, cluster = read_source(source), read_cluster(setup)
     device, dtype = cluster.device, setup.dtype and _choice("--dtype", setup.dtype, DTYPES)
     reserve = _DEFAULT_RESERVE if setup.reserve is None else parse_share(setup.reserve, "--reserve")
-    optimizer = _choice("--optimizer", setup.optimizer or "sgd", OPTIMIZERS)
+    optimizer = setup.optimizer and _choice("--optimizer", setup.optimizer, OPTIMIZERS)
     profile, rules, solver = read_profile(setup, device), setup.rules(), goals.solver()
-    objective = objective_for(goals.applied_to(objective_for(Objective(), profile)), profile)
+    objective = objective_after(earlier, goals, bool(profile)) if earlier else Objective()
+    objective = objective_for(goals.applied_to(objective_for(objective, profile)), profile)
     require_timeout(goals.timeout)
 
     from ilp_planner.adapter import compat
     from ilp_planner.adapter.read import ascend, building
+    from ilp_planner.adapter.read.demand import traffic_of
+    from ilp_planner.adapter.read.reserved import reserved_in
     from ilp_planner.adapter.read.tables import find_tables
     from ilp_planner.integration.arguments import checked_traffic
     from ilp_planner.planning.request import Request, read_previous
@@ -86,15 +113,31 @@ def load_workload(
         parts["module"], parts["constraints"] = building.build_model(tables)
         parts["traffic"] = {table.name: table.traffic for table in tables if table.traffic}
     sharders = parts.get("sharders") or building.default_sharders()
-    lacking = building.declare_missing_optimizers(parts["module"], sharders, optimizer)
-    names = [name for _, name in find_tables(parts["module"], sharders, {})]
+    found = find_tables(parts["module"], sharders, {})
+    traffic = setup.traffic([name for _, name in found], checked_traffic(parts.get("traffic")))
+    reservation, optimizers = building.build_reservation(reserve, setup.rank_reserves()), {}
+    if earlier:
+        before = tables_before(earlier, {key: one.weight.shape[1] for key, one in found.items()})
+        rules, optimizers = (
+            rules_after(earlier, rules, before),
+            optimizers_before(earlier, before, found),
+        )
+        for key, old in before.items():
+            if (known := traffic_before(traffic_of(found[key], traffic), old)) != NO_TRAFFIC:
+                traffic[found[key].full_name] = known
+        if tables is not None and earlier.conditions and earlier.conditions.traced_batch_bytes:
+            _warn_of_larger_batch(earlier.conditions.batch_size, setup.batch_size or 0)
+            reservation.traced_step = reserved_in(earlier).traced  # `reserve_rank` has its bytes.
+    lacking = building.declare_missing_optimizers(
+        found.values(), lambda key: optimizer or optimizers.get(key)
+    )
     request = Request(
         module=parts["module"],
         sharders=sharders,
         topology=cluster.topology(setup.ranks or 1),
         batch_size=setup.batch_size or building.DEFAULT_BATCH_SIZE,
         constraints=parts.get("constraints") or {},
-        reservation=building.build_reservation(reserve, setup.rank_reserves()),
+        reservation=reservation,
         ascend_range=device.kind == "npu" and setup.ascend_range,
         device=device.kind,
         objective=objective,
@@ -102,12 +145,14 @@ def load_workload(
         rules=rules,
         previous=read_previous(setup.previous, objective),
         keep_checkpoints=setup.keep_checkpoints,
-        chooses_goal=not (profile or goals.objective) and objective == Objective(),
+        chooses_goal=not (profile or goals.objective or earlier) and objective == Objective(),
         timeout_seconds=goals.timeout,
         solver=solver,
         on_progress=on_progress,
         profile=profile,
-        traffic=setup.traffic(names, checked_traffic(parts.get("traffic"))),
+        traffic=traffic,
+        keep_training=setup.keep_training is not False,
+        dense_optimizer=setup.dense_optimizer,
         index_dedup=setup.index_dedup,
         device_name=device.name,
     )
@@ -137,7 +182,18 @@ def load_workload(
     assumed += ["no gain from --index-dedup, for want of a distinct_share"] * (
         setup.index_dedup and not any(one.distinct_share for one in request.traffic.values())
     )
-    return Workload(request, cluster, parts.get("args"), tuple(assumed))
+    assumed += [f"the settings of {setup.previous}"] if earlier and setup.previous else []
+    return Workload(request, cluster, parts.get("args"), tuple(assumed), setup)
+
+
+def _warn_of_larger_batch(traced: int, batch: int) -> None:
+    if batch > traced:
+        warnings.warn(
+            f"The reserve for the dense model was traced at a batch of {traced:,}, and {batch:,} "
+            "needs more. Give the model's factory in place of the table list, or --reserve-rank.",
+            PlanningWarning,
+            stacklevel=4,
+        )
 
 
 def _choice(flag: str, word: str, spellings: Mapping[str, str]) -> str:
@@ -151,5 +207,4 @@ def read_source(source: Source) -> Sequence[TableSpec] | None:
     """Returns the tables of a list, or None if the source names a factory."""
     if not isinstance(source, str | os.PathLike):
         return source
-    is_factory = re.fullmatch(r"[\w.]+:[\w.]+", str(source)) and not os.path.exists(source)
-    return None if is_factory else read_tables(str(source))
+    return None if is_factory(source) else read_tables(str(source))

@@ -221,7 +221,7 @@ def _keep_in_order(rule: placement.HostOrder, tables: Sequence[int], program: Pr
     for table in tables:
         _keep_in_one_block(rule, [table], program)
     for (first, second), late in product(pairwise(tables), program.ranks):
-        for early in range(late - late % host):
+        for early in range(min(late - late % host + rule.rise * host, len(program.ranks))):
             both = program.present(first, late), program.present(second, early)
             program.add(((name, 1) for name in both), "L", 1)
 

@@ -42,7 +42,7 @@ from ilp_planner.problem.step import Demand, StepModel, StepPrice
 from ilp_planner.problem.traffic import TableTraffic
 from ilp_planner.problem.wording import format_list
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """Each version only adds fields, whose defaults mean what the earlier versions did."""
 MAX_FILE_BYTES = 2**30
 PROBLEM, PLAN = "ilp-planner-problem", "ilp-planner-plan"
@@ -206,12 +206,7 @@ def _plain_problem(problem: Problem) -> dict[str, Any]:
 
 
 def _write(path: PathLike, kind: str, problem: Problem, fields: dict[str, Any]) -> None:
-    """The file gets the earliest version that holds the problem, so that more releases read it."""
-    has_fetches = any(o.cache_fetches is not None for t in problem.tables for o in t.options)
-    has_steps = problem.step_model or has_fetches or any(table.demand for table in problem.tables)
-    fields = {**fields, "problem": _plain_problem(problem)}
-    version = 3 if problem.replicas or problem.conditions else 2 if has_steps else 1
-    write_document(path, kind, version, fields)
+    write_document(path, kind, FORMAT_VERSION, {**fields, "problem": _plain_problem(problem)})
 
 
 def save_problem(problem: Problem, path: PathLike) -> None:

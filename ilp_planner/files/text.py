@@ -6,6 +6,7 @@ import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -111,3 +112,13 @@ def write_atomically(path: PathLike, data: bytes) -> None:
             if target.exists():
                 draft.chmod(target.stat().st_mode)
             draft.replace(target)
+
+
+def keep_copy(path: PathLike) -> Path | None:
+    """Copies a file that is about to be replaced to the next free name beside it, if it exists."""
+    if not (old := Path(path)).is_file():
+        return None
+    names = (old.with_name(f"{old.stem}.replaced-{number}{old.suffix}") for number in count(1))
+    kept = next(name for name in names if not os.path.lexists(name))
+    write_atomically(kept, old.read_bytes())
+    return kept

@@ -10,7 +10,7 @@ from torch import nn
 from ilp_planner.adapter.write.attached import attach_profile
 from ilp_planner.integration.collective import on_first_rank
 from ilp_planner.integration.errors import as_planner_errors
-from ilp_planner.integration.planner import ILPShardingPlanner, hooks_of, request_of
+from ilp_planner.integration.planner import ILPShardingPlanner, hooks_of, read_devices, request_of
 from ilp_planner.planning.groups import Grouping, Plan2D, plan_groups
 from ilp_planner.planning.request import search_for
 from ilp_planner.problem.errors import InvalidInputError
@@ -38,13 +38,17 @@ def plan_2d(
     """
 
     def work() -> Plan2D:
-        if not isinstance(planner, ILPShardingPlanner):
-            raise InvalidInputError("plan_2d needs an ILPShardingPlanner, for the whole job.")
         request = request_of(planner, module, sharders)
         grouping = Grouping(group_size, sync_every, use_inter_host_allreduce)
-        found = plan_groups(request, grouping, search_for(request), hooks_of(copy.copy(planner)))
+        found = plan_groups(request, grouping, search_for(request), hooks_of(planner))
         attach_profile(found.plan, request.profile)
         return found
 
     with as_planner_errors():
-        return work() if pg is None else on_first_rank(work, pg)
+        if not isinstance(planner, ILPShardingPlanner):
+            raise InvalidInputError("plan_2d needs an ILPShardingPlanner, for the whole job.")
+        planner = copy.copy(planner)
+        if pg is None:
+            return work()
+        read_devices(planner, pg)
+        return on_first_rank(work, pg)

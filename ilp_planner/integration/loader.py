@@ -1,5 +1,6 @@
 """Hands saved plans to TorchRec, for a restart."""
 
+import logging
 import os
 import warnings
 from collections.abc import Sequence
@@ -14,18 +15,27 @@ from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.price.storage import CACHED
+from ilp_planner.adapter.read.hardware import within_devices
+from ilp_planner.adapter.read.recomputed import check_recomputes
 from ilp_planner.adapter.read.tables import Constraints, find_tables
 from ilp_planner.adapter.write.saved import saved_options, saved_sharding_plan
 from ilp_planner.files.saved import load_plan, save_plan
-from ilp_planner.files.text import PathLike, check_writable
-from ilp_planner.integration.misfits import as_it_would_run, device_misfits, model_misfits
+from ilp_planner.files.text import PathLike, check_writable, keep_copy
+from ilp_planner.integration.misfits import (
+    at_paths_of,
+    device_misfits,
+    faults_in_running,
+    model_misfits,
+)
 from ilp_planner.planning.request import Saved
-from ilp_planner.problem.checker import find_faults
+from ilp_planner.problem.assumptions import recomputed_in
 from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import DEFAULT_RESTART_TOLERANCE
 from ilp_planner.problem.validation import require_number
 from ilp_planner.problem.wording import format_list
+
+logger = logging.getLogger("ilp_planner")
 
 
 def load_sharding_plan(
@@ -38,28 +48,40 @@ def load_sharding_plan(
     """Returns a saved plan as a `ShardingPlan`.
 
     It is refused if it does not fit the module or the topology, where those are given, or if the
-    runtime would get the module wrong under it. With `sharders`, their optimizer and caches count.
-    `constraints` supply what a file cannot hold, such as cache statistics.
+    runtime would get the module wrong under it. Memory is a step's peak, whichever release saved
+    it. With `sharders`, their optimizer and caches count. `constraints` supply what a file cannot
+    hold, such as cache statistics.
     """
     result, constraints = load_plan(path), constraints or {}
-    problem, tables = result.problem, {}
+    tables = None
     if module is not None:
         tables = find_tables(module, sharders or get_default_sharders(), constraints)
-        _refuse(path, model_misfits(problem, tables))
+        result = at_paths_of(result, tables)
+        _refuse(path, model_misfits(result.problem, tables))
+        check_recomputes(module, recomputed_in(result.problem), path)
+    else:
+        _warn_of_recomputing(path, result)
     if topology is not None:
-        _refuse(path, device_misfits(problem, result.placements, topology))
-    if problem.device == "npu" and not hasattr(torch, "npu"):
+        topology = within_devices(topology)
+        _refuse(path, device_misfits(result.problem, result.placements, topology))
+    if result.problem.device == "npu" and not hasattr(torch, "npu"):
         raise InvalidInputError(
             f"The plan in {path} is for NPUs. Load it where torch-npu is imported."
         )
     plan = saved_sharding_plan(result, constraints)
-    if tables:
-        problem, faults = as_it_would_run(result, plan, tables, counts_memory=bool(sharders))
-        if topology is None:
-            _refuse(path, faults + find_faults(problem, result.placements))
-        else:
-            _refuse(path, faults + device_misfits(problem, result.placements, topology))
+    _refuse(path, faults_in_running(result, plan, topology, tables, bool(sharders)))
     return plan
+
+
+def _warn_of_recomputing(path: PathLike, result: PlanResult) -> None:
+    """With no model at hand, it cannot be checked."""
+    if points := recomputed_in(result.problem):
+        warnings.warn(
+            f"The plan in {path} fits only if the model has had "
+            f"apply_checkpoints(model, {list(points)!r}).",
+            PlanningWarning,
+            stacklevel=3,
+        )
 
 
 def _refuse(path: PathLike, misfits: Sequence[str]) -> None:
@@ -78,7 +100,8 @@ class ILPPlanLoader(compat.PlanLoader):
     Args:
         topology: For the stock planner, which does not check the plan against the devices.
         tolerance: The share of the goal that a new plan may give up, to move fewer bytes.
-        save: Has `ILPShardingPlanner` write each new plan to `path`, for the next restart.
+        save: Has `ILPShardingPlanner` write each new plan to `path`, for the next restart. The
+            plan that it replaces is kept beside it, as `plan.replaced-1.json` and so on.
     """
 
     def __init__(
@@ -95,10 +118,15 @@ class ILPPlanLoader(compat.PlanLoader):
 
     def load(self) -> dict[int, ShardingOption] | None:
         result, topology = _saved_result(self.path), self._planned_for
-        if result is None or (
-            topology and device_misfits(result.problem, result.placements, topology)
-        ):
+        if result is None:
             return None
+        topology = topology and within_devices(topology)
+        if topology and device_misfits(result.problem, result.placements, topology):
+            return None
+        if faults := faults_in_running(result, None, topology):
+            logger.warning("The plan in %s does not fit: %s.", self.path, format_list(faults, 3))
+            return None
+        _warn_of_recomputing(self.path, result)
         if self._planned_for is None:
             warnings.warn(
                 f"The plan in {self.path} is not checked against the devices. Give ILPPlanLoader "
@@ -146,7 +174,9 @@ def offered_by(planner: Any, topology: Topology) -> Saved | None:
         if loader._saves:
             check_writable(loader.path)
         result = _saved_result(loader.path)
-        return Saved(result, os.fspath(loader.path), loader._moves_tolerance) if result else None
+        if result is None:
+            return None
+        return Saved(result, os.fspath(loader.path), loader._moves_tolerance, loader._saves)
     if loader is not None:
         compat.check_context_hash(planner)
     options = loader and loader.load()
@@ -157,5 +187,7 @@ def offered_by(planner: Any, topology: Topology) -> Saved | None:
 
 def save_for_restart(planner: Any, result: PlanResult) -> None:
     loader = planner.plan_loader
-    if isinstance(loader, ILPPlanLoader) and loader._saves:
+    if isinstance(loader, ILPPlanLoader) and loader._saves and result.placements:
+        if kept := keep_copy(loader.path):
+            logger.warning("The plan that was in %s is kept as %s.", loader.path, kept)
         save_plan(result, loader.path)

@@ -7,15 +7,14 @@ from torchrec.distributed.planner.types import Topology
 from torchrec.distributed.types import ShardingPlan, get_tensor_size_bytes
 
 from ilp_planner.adapter import compat, runtime
-from ilp_planner.adapter.price.storage import allocated_bytes
-from ilp_planner.adapter.read.kernels import cache_settings
-from ilp_planner.adapter.read.model import ModelTable
-from ilp_planner.adapter.read.optimizers import optimizer_state
+from ilp_planner.adapter.price.recount import recounted, saved_tables_in
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
+from ilp_planner.problem.assumptions import has_old_count
 from ilp_planner.problem.checker import find_faults
-from ilp_planner.problem.data import Option, Plan, Problem
-from ilp_planner.problem.diff import shardings_of
+from ilp_planner.problem.data import OTHER_PATHS, Placement, Plan, Problem, Table
+from ilp_planner.problem.matching import match_tables
 from ilp_planner.problem.result import PlanResult
+from ilp_planner.problem.rules.placement import PlacementRules
 from ilp_planner.problem.variations import on_devices
 
 
@@ -53,48 +52,59 @@ def model_misfits(problem: Problem, tables: Mapping[TableKey, TableFacts]) -> li
     ]
 
 
-def as_it_would_run(
+def at_paths_of(result: PlanResult, tables: Mapping[TableKey, TableFacts]) -> PlanResult:
+    """Returns the result with its tables at the model's paths, where those differ.
+
+    Its rules name the old paths, and were checked when it was loaded, so they are then left out.
+    """
+    problem = result.problem
+    dims = {key: table.weight.shape[1] for key, table in tables.items()}
+    keys = match_tables({(table.module, table.name): table.dim for table in problem.tables}, dims)
+    if all(old == new for old, new in keys.items()):
+        return result
+
+    def moved(table: Table) -> Table:
+        if (key := keys.get((table.module, table.name))) is None:
+            return table
+        settings = {**table.settings, OTHER_PATHS: list(tables[key].other_paths)}
+        return replace(table, module=key[0], settings=settings)
+
+    problem = replace(
+        problem,
+        tables=tuple(map(moved, problem.tables)),
+        rules=PlacementRules(pool_ddr=problem.rules.pool_ddr),
+        host_order=(),
+        rising_hosts=(),
+    )
+    return replace(result, problem=problem)
+
+
+def faults_in_running(
     result: PlanResult,
-    plan: ShardingPlan,
-    tables: Mapping[TableKey, TableFacts],
-    counts_memory: bool,
-) -> tuple[Problem, list[str]]:
-    """Returns the problem with these tables' ties and memory, and the runtime rules they break.
+    plan: ShardingPlan | None,
+    topology: Topology | None,
+    tables: Mapping[TableKey, TableFacts] | None = None,
+    has_sharders: bool = False,
+) -> list[str]:
+    """Returns the runtime rules that the plan breaks for these tables, and the memory it lacks.
 
     The shapes are known to match. The pooling, the optimizer or the caches may have changed.
     """
-    problem, shardings = result.problem, shardings_of(plan)
-    in_pods = problem.ranks_per_host > (problem.devices_per_node or problem.ranks_per_host)
-    changed, faults = list(problem.tables), []
-    for index, (table, at) in enumerate(zip(problem.tables, result.placements, strict=True)):
-        option = replace(table.options[at.option], agrees=(), needs=None, provides=None)
-        if facts := tables.get((table.module, table.name)):
-            asked = replace(facts.constraint, sharding_types=[option.sharding_type])
-            facts, sharding = replace(facts, constraint=asked), shardings[facts.key]
-            settings = optimizer_state(facts), cache_settings(facts, None)
-            now = ModelTable(facts, *settings, offers=(), in_pods=in_pods)
-            now = now.under(sharding.settings)
-            reasons = runtime.refusals(now, option, problem.device)
-            faults += [f"table {table.full_name}: {reason}" for reason in reasons]
-            option = runtime.with_ties(now, option, problem.device)
-            if counts_memory:
-                option = _with_allocation(now, option, sharding.cache_factor, problem.device)
-        options = *table.options[: at.option], option, *table.options[at.option + 1 :]
-        changed[index] = replace(table, options=options)
-    return replace(problem, tables=tuple(changed)), faults
-
-
-def _with_allocation(
-    table: ModelTable, option: Option, stated: float | None, device: str
-) -> Option:
-    """Raises each shard's memory to what FBGEMM allocates for it, where that is more."""
-    if not runtime.is_fused(option.kernel) or option.kernel == "key_value":
-        return option
-    factor, runs = option.cache_factor and (stated or table.cache.default_factor), []
-    for run in option.runs:
-        hbm, ddr = allocated_bytes(table, option.kernel, (run.rows, run.columns), factor)
-        hbm, ddr = (0, hbm + ddr) if device == "cpu" else (hbm, ddr)
-        runs.append(
-            replace(run, hbm_bytes=max(run.hbm_bytes, hbm), ddr_bytes=max(run.ddr_bytes, ddr))
-        )
-    return replace(option, runs=tuple(runs))
+    if tables is None and not has_old_count(result.problem):
+        return []
+    now = saved_tables_in(result, plan, tables)
+    problem, faults = recounted(result, now, plan if has_sharders else None), []
+    changed = list(problem.tables)
+    for index, table in enumerate(now if tables else ()):
+        if table is not None:
+            (option,) = changed[index].options
+            reasons = runtime.refusals(table, option, problem.device)
+            faults += [f"table {table.facts.full_name}: {reason}" for reason in reasons]
+            option = replace(option, agrees=(), needs=None, provides=None)
+            tied = runtime.with_ties(table, option, problem.device)
+            changed[index] = replace(changed[index], options=(tied,))
+    problem = replace(problem, tables=tuple(changed))
+    placements = tuple(Placement(0, at.ranks) for at in result.placements)
+    if topology is None:
+        return faults + find_faults(problem, placements)
+    return faults + device_misfits(problem, placements, topology)

@@ -24,6 +24,9 @@ from torchrec.distributed.types import ShardingPlan
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read import ascend
 from ilp_planner.adapter.read.demand import Traffic
+from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
+from ilp_planner.adapter.read.hardware import device_bytes_by_rank, within_devices
+from ilp_planner.adapter.read.tables import constraints_by_name
 from ilp_planner.adapter.write.attached import attach_profile
 from ilp_planner.adapter.write.options import search_space
 from ilp_planner.files.profiles import ProfileLike, as_profile
@@ -74,6 +77,10 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         ascend_range: Keep to what Rec SDK Torch documents. The default is to do so on `npu`.
         profile: A `MachineProfile`, its file, or a preset such as `h100`, to price real steps by.
         traffic: A `TableTraffic` under each table's name, as from `traffic_from_batches`.
+        keep_training: Do not replicate a table whose optimizer is declared, or split it by columns
+            if that optimizer reads whole rows, since either changes what it learns.
+        dense_optimizer: What trains replicated tables: a name such as `sgd`, or what builds one
+            from a list of parameters. Its state is counted, and by default Adam's.
 
     Attributes:
         result: The `PlanResult` of the last plan.
@@ -106,6 +113,8 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         ascend_range: bool | None = None,
         profile: ProfileLike | None = None,
         traffic: Traffic | None = None,
+        keep_training: bool = True,
+        dense_optimizer: DenseOptimizer | None = None,
     ) -> None:
         stock = {
             "topology": topology,
@@ -150,6 +159,8 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         if enumerator is None:
             compat.enumerate_on_demand(self)
         self._keep_checkpoints, self._on_progress = keep_checkpoints, on_progress
+        self._keep_training, self._dense_optimizer = keep_training, dense_optimizer
+        self._device_bytes: Sequence[int | None] = ()
         self._starts: Sequence[Plan] = ()
         self._planned: PlannedModel | None = None
         self.result: PlanResult | None = None
@@ -183,10 +194,9 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
                 "collective_plan needs a process group. Call torch.distributed.init_process_group "
                 "first, or use plan() on a single process."
             )
-        self.result = None
-        plan, self.result = on_first_rank(
-            lambda: (self.plan(module, sharders), self.result), pg or dist.group.WORLD
-        )
+        self.result, pg = None, pg or dist.group.WORLD
+        read_devices(self, pg)
+        plan, self.result = on_first_rank(lambda: (self.plan(module, sharders), self.result), pg)
         return plan
 
     def evaluate(
@@ -213,6 +223,11 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         return search_space(self._planned.catalog, self._planned.result.problem)
 
 
+def read_devices(planner: ILPShardingPlanner, pg: Any) -> None:
+    """Tells the planner each rank's real memory. Every rank of the group calls this."""
+    planner._device_bytes = device_bytes_by_rank(compat.planner_state(planner).topology, pg)
+
+
 def request_of(
     planner: ILPShardingPlanner, module: nn.Module, sharders: Sequence[Any] | None
 ) -> Request:
@@ -221,7 +236,7 @@ def request_of(
     return Request(
         module=module,
         sharders=get_default_sharders() if sharders is None else sharders,
-        topology=stock.topology,
+        topology=within_devices(stock.topology, planner._device_bytes),
         batch_size=stock.batch_size,
         constraints=stock.constraints or {},
         enumerator=stock.enumerator if "enumerator" in planner._given else None,
@@ -239,6 +254,8 @@ def request_of(
         on_progress=planner._on_progress,
         profile=planner._profile,
         traffic=planner._traffic,
+        keep_training=planner._keep_training,
+        dense_optimizer=planner._dense_optimizer,
     )
 
 
@@ -274,6 +291,7 @@ def _log_stats(
     planner: ILPShardingPlanner, reporter: Any, planned: PlannedModel, log: ProgressLog
 ) -> None:
     request, stock = planned.request, compat.planner_state(planner)
+    tables = planned.catalog.model.facts.values()
     compat.call_with_known(
         reporter.log,
         sharding_plan=planned.plan,
@@ -284,7 +302,7 @@ def _log_stats(
         num_plans=log.plans_found,
         run_time=log.seconds,
         best_plan=planned.options,
-        constraints=stock.constraints,
+        constraints=stock.constraints and constraints_by_name(tables),
         sharders=list(request.sharders),
         enumerator=planned.catalog.model.enumerator,
         debug=stock.debug,

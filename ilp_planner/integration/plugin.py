@@ -1,6 +1,7 @@
 """What the proposer and the partitioner have in common."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torchrec.distributed.planner.types import ShardingOption, Topology
@@ -9,7 +10,8 @@ from ilp_planner.adapter.price.catalog import Catalog, price_offers
 from ilp_planner.adapter.price.like_tables import torchrec_estimators
 from ilp_planner.adapter.price.profiled import profiled
 from ilp_planner.adapter.read.demand import Traffic
-from ilp_planner.adapter.read.model import read_offers
+from ilp_planner.adapter.read.model import Model, read_offers
+from ilp_planner.adapter.write.topology import is_for_shards_alone
 from ilp_planner.analysis.repricing import warn_of_doubts
 from ilp_planner.files.profiles import ProfileLike, as_profile
 from ilp_planner.integration.arguments import checked_traffic
@@ -40,18 +42,22 @@ class Plugin:
         solver: SolverOptions | None = None,
         profile: ProfileLike | None = None,
         traffic: Traffic | None = None,
+        keep_training: bool = True,
     ) -> None:
         require_timeout(timeout_seconds)
         self._timeout, self._profile = timeout_seconds, as_profile(profile)
-        self._traffic = checked_traffic(traffic)
+        self._traffic, self._keep_training = checked_traffic(traffic), keep_training
         self._objective = objective and objective_for(objective, self._profile)
         self._rules, self._solver = rules or PlacementRules(), solver or SolverOptions()
         self.result: PlanResult | None = None
 
-    def _price(
+    def _read(
         self, offers: Sequence[ShardingOption], enumerator: Any, available: Topology
-    ) -> Catalog:
-        model = read_offers(offers, enumerator, available, self._traffic)
+    ) -> Model:
+        model = read_offers(offers, enumerator, available, self._traffic, self._keep_training)
+        return replace(model, holds_own_batch=False) if is_for_shards_alone(available) else model
+
+    def _price(self, model: Model) -> Catalog:
         estimators = torchrec_estimators(model, SearchSpace())
         return price_offers(model, profiled(estimators, model, self._profile))
 

@@ -12,15 +12,18 @@ from torchrec.distributed.planner.types import (
     Topology,
 )
 
-from ilp_planner.adapter.price.catalog import to_problem
+from ilp_planner.adapter.price.catalog import freed_of_training, to_problem
+from ilp_planner.adapter.read.model import Memory
 from ilp_planner.adapter.risks import warn_of_risks
 from ilp_planner.adapter.write.options import decode
+from ilp_planner.adapter.write.topology import take_own_batch
 from ilp_planner.analysis.diagnosis import diagnosed
+from ilp_planner.analysis.probing import Changes
 from ilp_planner.analysis.trials import attempt
 from ilp_planner.integration.errors import as_planner_errors
 from ilp_planner.integration.plugin import Plugin
-from ilp_planner.problem.data import MAX_BYTES
-from ilp_planner.problem.errors import NoPlanError
+from ilp_planner.problem.data import MAX_BYTES, Problem
+from ilp_planner.problem.errors import InvalidInputError, NoPlanError
 from ilp_planner.problem.goals import MAX_RANK
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import Objective
@@ -77,14 +80,24 @@ class ILPProposer(Plugin, Proposer):
 
     def _first(self, available: Topology) -> PlanResult:
         search = start_search(self._timeout, self._solver)
-        self._catalog = self._price(self._offers, self._offered_by, available)
-        problem = to_problem(self._catalog, self._objective or Objective(), self._rules)
+        model = self._read(self._offers, self._offered_by, available)
+        if model.memory != Memory.KEPT:
+            model = dataclasses.replace(model, memory=Memory.AS_FLOOR)
+        self._catalog = self._price(model)
+        problem = self._problem()
         try:
             result = self._solve(problem, search)
         except NoPlanError as error:
-            raise diagnosed(error, problem) from None
+            raise diagnosed(error, problem, self._problem) from None
+        take_own_batch(available, problem)  # The stock planner hands this one to its partitioner.
         warn_of_risks(self._catalog.model, result)
         return result
+
+    def _problem(self, changes: Changes | None = None) -> Problem:
+        if changes and not changes.frees_training:
+            raise InvalidInputError("A proposer cannot have its options priced again.")
+        catalog = freed_of_training(self._catalog) if changes else self._catalog
+        return to_problem(catalog, self._objective or Objective(), self._rules)
 
     def _roomier(self) -> PlanResult | None:
         if not self._margins or self.result is None:

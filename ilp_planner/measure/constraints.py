@@ -13,8 +13,14 @@ from torchrec.distributed.planner.shard_estimators import EmbeddingOffloadStats
 from torchrec.distributed.planner.types import ParameterConstraints
 from torchrec.distributed.types import CacheParams
 
-from ilp_planner.adapter.read.batches import each_batch, named_leaves
-from ilp_planner.adapter.read.tables import Constraints, collections_in
+from ilp_planner.adapter.read.batches import (
+    each_batch,
+    has_int64_lengths,
+    has_variable_sizes,
+    named_leaves,
+)
+from ilp_planner.adapter.read.demand import MeasuredConstraints
+from ilp_planner.adapter.read.tables import Constraints, collections_in, names_of
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.wording import suggest
 
@@ -38,19 +44,21 @@ def constraints_from_batches(
     world = world_size or (dist.get_world_size() if dist.is_initialized() else 1)
     ids: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
     samples: dict[str, int] = defaultdict(int)
-    variable, weighted = set(), set()
+    variable, weighted, narrow = set(), set(), set()
     for number, batch in enumerate(each_batch(batches)):
         leaves = (leaf for _, leaf in named_leaves(batch))
         for features in (leaf for leaf in leaves if isinstance(leaf, KeyedJaggedTensor)):
             for feature, values in features.to_dict().items():
                 ids[feature][number] = values.values().cpu()
                 samples[feature] += values.lengths().numel()
-                variable |= {feature} if features.variable_stride_per_key() else set()
+                variable |= {feature} if has_variable_sizes(features) else set()
                 weighted |= {feature} if values.weights_or_none() is not None else set()
+                narrow |= set() if has_int64_lengths(features) else {feature}
     if not ids:
         raise InvalidInputError("batches holds no KeyedJaggedTensor. Give at least one.")
     measured: dict[str, ParameterConstraints] = {}
-    for _, configs, _ in collections_in(module):
+    given = constraints or {}
+    for path, configs, pooled in collections_in(module):
         for config in configs:
             names = config.feature_names or [config.name]
             if missing := [name for name in names if not samples.get(name)]:
@@ -58,7 +66,9 @@ def constraints_from_batches(
                     f"No batch has the feature {missing[0]!r} of table {config.name}. "
                     f"{suggest(missing[0], ids)}"
                 )
-            old = (constraints or {}).get(config.name) or ParameterConstraints()
+            keys = names_of(config.name, *_paths_up_from(path))
+            key = next((key for key in keys if key in given), config.name)
+            old = given.get(key) or ParameterConstraints()
             sizes = [round(samples[name] / len(ids[name])) for name in names]
             statistics = _cache_statistics(
                 [ids[name] for name in names], config.num_embeddings, world
@@ -72,10 +82,23 @@ def constraints_from_batches(
                     old.cache_params or CacheParams(), stats=statistics
                 ),
             )
+            if not pooled and narrow.isdisjoint(names):
+                new = MeasuredConstraints(**{**vars(new), "int64_lengths": True})
             # Tables of one name share a constraint, so the busier one stands for both.
-            other = measured.get(config.name, new)
-            measured[config.name] = max(new, other, key=lambda c: sum(c.pooling_factors))
-    return {**(constraints or {}), **measured}
+            other = measured.get(key, new)
+            busier = max(new, other, key=lambda c: sum(c.pooling_factors))
+            if (new.batch_sizes or other.batch_sizes) and not busier.batch_sizes:
+                size = max(new.batch_sizes or other.batch_sizes)
+                sizes = [max(size, *sizes)] * len(busier.pooling_factors)
+                busier = dataclasses.replace(busier, batch_sizes=sizes)
+            measured[key] = busier
+    return {**given, **measured}
+
+
+def _paths_up_from(path: str) -> list[str]:
+    """A collection's tables are named by its path, or by that of a sharded module around it."""
+    parts = path.split(".")
+    return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
 
 
 def _cache_statistics(

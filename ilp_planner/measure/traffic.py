@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
@@ -11,7 +11,12 @@ from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from ilp_planner.adapter import compat
-from ilp_planner.adapter.read.batches import each_batch, named_leaves
+from ilp_planner.adapter.read.batches import (
+    each_batch,
+    has_int64_lengths,
+    has_variable_sizes,
+    named_leaves,
+)
 from ilp_planner.adapter.read.side_buffers import id_ranges
 from ilp_planner.adapter.read.tables import collections_in
 from ilp_planner.measure.id_counts import IdCounts, arrays_of
@@ -51,9 +56,12 @@ def traffic_from_batches(
     readers, seen = _readers(model), dict[str, None]()
     counts = {one: IdCounts(len(one.features), one.id_range) for one in readers.values()}
     wanted, unlike = {name for reader in counts for name in reader.features}, list[int]()
-    batch = None
+    batch, variable, narrow = None, set[str](), set[str]()
     for batch in each_batch(batches):
         features, sizes = _features_in(batch, wanted, seen)
+        for leaf in _keyed_tensors(batch):
+            variable |= set(leaf.keys()) if has_variable_sizes(leaf) else set()
+            narrow |= set() if has_int64_lengths(leaf) else set(leaf.keys())
         for reader, counted in counts.items():
             found = (features.get(name, ()) for name in reader.features)
             arrays = [[arrays_of(one, reader.remapper) for one in some] for some in found]
@@ -88,7 +96,14 @@ def traffic_from_batches(
             raise InvalidInputError(
                 f"No batch has the feature {name!r} of table {reader.name}. {suggest(name, seen)}"
             )
-    traffic = {reader: counted.traffic(world_size) for reader, counted in counts.items()}
+    traffic = {
+        reader: replace(
+            counted.traffic(world_size),
+            variable_batches=not variable.isdisjoint(reader.features),
+            int64_lengths=narrow.isdisjoint(reader.features),
+        )
+        for reader, counted in counts.items()
+    }
     return {key: traffic[reader] for key, reader in readers.items()}
 
 
@@ -120,6 +135,10 @@ def _readers(model: nn.Module) -> dict[str, _Reader]:
     return {full if users[one.name] > 1 else one.name: one for full, one in found.items()}
 
 
+def _keyed_tensors(batch: Any) -> list[KeyedJaggedTensor]:
+    return [leaf for _, leaf in named_leaves(batch) if isinstance(leaf, KeyedJaggedTensor)]
+
+
 def _features_in(
     batch: Any, wanted: set[str], seen: dict[str, None]
 ) -> tuple[dict[str, list[JaggedTensor]], set[int]]:
@@ -130,7 +149,7 @@ def _features_in(
     """
     found: dict[str, list[JaggedTensor]] = defaultdict(list)
     sizes = set()
-    for leaf in (leaf for _, leaf in named_leaves(batch) if isinstance(leaf, KeyedJaggedTensor)):
+    for leaf in _keyed_tensors(batch):
         if leaf.values().is_meta:
             raise InvalidInputError(
                 "A batch is on the meta device, and has no ids. Give real ones."

@@ -55,12 +55,22 @@ def estimate_of(trace: Trace) -> MemoryEstimate:
     )
 
 
+def trace_batch(
+    module: nn.Module, args: Sequence[Any], step: StepOptions, size: int, points: Sequence[str]
+) -> Trace:
+    require_whole("batch_size", size, low=1)
+    if not batch_size_of(args):
+        raise InvalidInputError("No example input has a batch dimension to resize.")
+    return trace_step(module, args, step, size, points)
+
+
 class MemoryEstimator:
     """Traces a forward and a backward pass on fake tensors. The model may be real or on `meta`.
 
     `args` is the tuple of example inputs. Every method also takes these keywords:
         optimizer: A name such as "adam", or what builds an optimizer from a list of parameters.
-        inference: True for a forward pass alone, in eval mode and without gradients.
+        inference: True for a forward pass alone, in eval mode and without gradients. Otherwise
+            training is traced, whichever mode the model is in.
         autocast: A dtype to autocast the forward pass to. True means bfloat16.
         checkpoint_points: The submodules to recompute.
     """
@@ -73,13 +83,12 @@ class MemoryEstimator:
         self,
         module: nn.Module,
         args: Sequence[Any],
-        batch_size: int | None = None,
         *,
         checkpoint_points: Sequence[str] = (),
         **options: Any,
     ) -> MemoryEstimate:
         step = StepOptions(self.dtype, **options)
-        return estimate_of(trace_step(module, args, step, batch_size, checkpoint_points))
+        return estimate_of(trace_step(module, args, step, None, checkpoint_points))
 
     def estimate(self, module: nn.Module, args: Sequence[Any], **options: Any) -> MemoryEstimate:
         """Counts every tensor as live, so `peak_bytes` is `total_bytes`: an upper limit."""
@@ -96,7 +105,6 @@ class MemoryEstimator:
         self, module: nn.Module, args: Sequence[Any], batch_size: int, **options: Any
     ) -> MemoryEstimate:
         """Finds the true peak with the example's samples repeated up to this batch size."""
-        require_whole("batch_size", batch_size, low=1)
-        if not batch_size_of(args):
-            raise InvalidInputError("No example input has a batch dimension to resize.")
-        return self._estimate(module, args, batch_size, **options)
+        points = options.pop("checkpoint_points", ())
+        step = StepOptions(self.dtype, **options)
+        return estimate_of(trace_batch(module, args, step, batch_size, points))

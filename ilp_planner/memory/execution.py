@@ -142,7 +142,7 @@ def plan_whole_device(
         )
     chosen = step.dense if step else choices[-1]
 
-    final = replace(request, reservation=FixedReservation(margin, extra_bytes, chosen.size))
+    final = replace(request, reservation=bare.beside(chosen.step))
     starts = [step.plan] if step else []
     try:
         seconds = None if is_untimed else _seconds(deadline, timeout * TUNING.final_share)

@@ -37,6 +37,8 @@ def best_step(
     request: Request, choices: list[DenseOption], stop: StoppingRule, options: SolverOptions
 ) -> Step | None:
     """Returns the best step, if any is found. The request must not reserve for the dense model."""
+    unsized = dataclasses.replace(choices[0].step, size=0)
+    request = dataclasses.replace(request, reservation=request.reservation.beside(unsized))
     problem = _with_dense(build_problem(request), choices, time_goal(request))
     _, result = attempt(problem, stop, options=options)
     if result is None:

@@ -103,7 +103,7 @@ def partitions_of(result: PlanResult, dense: DenseOption, extras: list[int]) -> 
         purposes = {name: sizes[load.rank] for name, sizes in tables.items()}
         margin = purposes.pop("reserved") - dense.size - extra
         tiers = {"hbm": load.hbm_bytes, "ddr": load.ddr_bytes, "ssd": load.ssd_bytes}
-        tiers[device_tier(problem.device)] += dense.size + extra
+        tiers[device_tier(problem.device)] += dense.size + extra + purposes["own_batch"]
         purposes |= {**dense.bytes_by_purpose, "extra": extra, "margin": margin}
         partitions.append(Partition(load.rank, shards[load.rank], tiers, purposes))
     return partitions

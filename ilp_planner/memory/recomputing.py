@@ -12,6 +12,8 @@ from typing import Any
 from torch import nn
 from torchrec.distributed.planner.types import Topology
 
+from ilp_planner.adapter.read.recomputed import recomputed_by
+from ilp_planner.adapter.read.reserved import TracedStep
 from ilp_planner.memory.estimator import estimate_of
 from ilp_planner.memory.parameters import TUNING
 from ilp_planner.memory.reservation import dense_bytes
@@ -29,6 +31,7 @@ class DenseOption:
     bytes_by_purpose: dict[str, int]
     compute_ms: float
     all_reduce_ms: float
+    step: TracedStep
 
     @property
     def size(self) -> int:
@@ -71,11 +74,16 @@ class DenseModel:
             if world <= local
             else min(topology.intra_host_bw, topology.inter_host_bw * local)
         )
+        sizes = dense_bytes(estimate_of(trace), world)
+        recomputed = *recomputed_by(self._original), *points
         return DenseOption(
             points,
-            dense_bytes(estimate_of(trace), world),
+            sizes,
             trace.flops / self._flops_per_ms + trace.moved_bytes / bandwidth,
             2 * (world - 1) / world * trace.total("gradient") / link,
+            TracedStep(
+                sum(sizes.values()), trace.batch_bytes, self._step.optimizer, recomputed, True
+            ),
         )
 
     def options(self, batch_size: int, topology: Topology, deadline: Deadline) -> list[DenseOption]:

@@ -8,7 +8,10 @@ from torch import nn
 from torchrec.distributed.planner.types import Storage, Topology
 
 from ilp_planner.adapter import compat
-from ilp_planner.memory.estimator import MemoryEstimate, MemoryEstimator
+from ilp_planner.adapter.read.recomputed import recomputed_by
+from ilp_planner.adapter.read.reserved import TracedStep
+from ilp_planner.memory.estimator import MemoryEstimate, estimate_of, trace_batch
+from ilp_planner.memory.tracing import StepOptions
 from ilp_planner.problem.data import device_tier
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.validation import require_number
@@ -31,15 +34,21 @@ def dense_bytes(estimate: MemoryEstimate, world_size: int) -> dict[str, int]:
 
 
 class FixedReservation(compat.Reservation):
-    """Reserves a share of each device, and so many bytes more."""
+    """Reserves a share of each device, so many bytes more, and a traced step of the dense model."""
 
-    def __init__(self, margin: float, extra_bytes: ExtraBytes, model_bytes: int = 0) -> None:
+    def __init__(
+        self, margin: float, extra_bytes: ExtraBytes, step: TracedStep | None = None
+    ) -> None:
         require_number("margin", margin, below=1)
         sizes = list(extra_bytes.values()) if isinstance(extra_bytes, Mapping) else extra_bytes
         for size in sizes if isinstance(sizes, Sequence) else [sizes]:
             require_number("extra_bytes", size)
         super().__init__(margin)
-        self._margin, self._extra_bytes, self._model_bytes = margin, extra_bytes, model_bytes
+        self._margin, self._extra_bytes = margin, extra_bytes
+        self.traced_step = step or TracedStep()
+
+    def beside(self, step: TracedStep) -> "FixedReservation":
+        return FixedReservation(self._margin, self._extra_bytes, step)
 
     def extra_by_rank(self, world_size: int) -> list[int]:
         extra = self._extra_bytes
@@ -55,8 +64,8 @@ class FixedReservation(compat.Reservation):
         reserved, extras = copy.deepcopy(topology), self.extra_by_rank(topology.world_size)
         for device, extra in zip(reserved.devices, extras, strict=True):
             usable = int((1 - self._margin) * getattr(device.storage, tier))
-            setattr(device.storage, tier, usable - self._model_bytes - extra)
-        dense = Storage(**{"hbm": 0, "ddr": 0, tier: self._model_bytes + max(extras)})
+            setattr(device.storage, tier, usable - self.traced_step.size - extra)
+        dense = Storage(**{"hbm": 0, "ddr": 0, tier: self.traced_step.size + max(extras)})
         compat.record_reservation(self, reserved, dense)
         return reserved
 
@@ -83,7 +92,7 @@ class TracedStorageReservation(FixedReservation):
         **options: Any,
     ) -> None:
         super().__init__(margin, extra_bytes)
-        self._tracer = MemoryEstimator(options.pop("dtype", None))
+        self._points = tuple(options.pop("checkpoint_points", ()))
         self._args, self._options = args, options
         self.estimate: MemoryEstimate | None = None
 
@@ -95,6 +104,10 @@ class TracedStorageReservation(FixedReservation):
         sharders: Any = None,
         constraints: Any = None,
     ) -> Topology:
-        self.estimate = self._tracer.estimate_batch(module, self._args, batch_size, **self._options)
-        self._model_bytes = sum(dense_bytes(self.estimate, topology.world_size).values())
+        step = StepOptions(**self._options)
+        trace = trace_batch(module, self._args, step, batch_size, self._points)
+        self.estimate = estimate_of(trace)
+        size = sum(dense_bytes(self.estimate, topology.world_size).values())
+        recomputed = *recomputed_by(module), *self._points
+        self.traced_step = TracedStep(size, trace.batch_bytes, step.optimizer, recomputed)
         return super().reserve(topology)

@@ -15,15 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from ilp_planner.adapter.read.batches import map_leaves
+from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer, builder_of
 from ilp_planner.memory.as_on_cpu import as_on_cpu
 from ilp_planner.memory.checkpoints import apply_checkpoints
 from ilp_planner.memory.failures import forward_frames, frames_of, trace_failure
 from ilp_planner.memory.inputs import fake_leaves
 from ilp_planner.memory.shapes import run_operation
-from ilp_planner.memory.standins import fake_module, named_tensors
+from ilp_planner.memory.standins import StandIn, fake_module, named_tensors
 from ilp_planner.memory.values import Values, tensors_in
 from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
-from ilp_planner.problem.wording import suggest
 
 _ATEN = torch.ops.aten
 _IN_PLACE = {
@@ -33,11 +33,6 @@ _IN_PLACE = {
     _ATEN.masked_scatter.default: _ATEN.masked_scatter_.default,
 }
 """The gradient of an indexing step fills fresh zeros in place, but copies them under a trace."""
-_OPTIMIZERS = {
-    name.lower(): kind
-    for name, kind in vars(torch.optim).items()
-    if isinstance(kind, type) and name != "Optimizer"
-}
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ class StepOptions:
     """How a step is run. `MemoryEstimator` explains each field."""
 
     dtype: torch.dtype | None = None
-    optimizer: str | Callable[..., torch.optim.Optimizer] | None = None
+    optimizer: DenseOptimizer | None = None
     inference: bool = False
     autocast: torch.dtype | bool | None = None
 
@@ -68,6 +63,8 @@ class Trace:
     peak_bytes: int = 0
     flops: int = 0
     moved_bytes: int = 0
+    batch_bytes: int = 0
+    """The ids that the sharded modules are given, their outputs, and the gradients of those."""
     forward_flops: Counter[str] = field(default_factory=Counter)
     forward_bytes: Counter[str] = field(default_factory=Counter)
     """These two count the forward pass under the innermost module that was running."""
@@ -152,19 +149,17 @@ def _follow_modules(model: nn.Module, recorder: _Recorder) -> None:
         if recorder.phase == "forward":
             recorder.running.pop()
 
+    def count_batch(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        features = (*args, *kwargs.values())[0]
+        outputs = [tensor for _, tensor in named_tensors(output, "") if tensor.requires_grad]
+        for tensor in (features.values(), *outputs, *outputs):
+            recorder.trace.batch_bytes += tensor.numel() * tensor.element_size()
+
     for name, child in model.named_modules():
         child.register_forward_pre_hook(partial(enter, name))
         child.register_forward_hook(leave)
-
-
-def _build_optimizer(wanted: Any, parameters: list[nn.Parameter]) -> torch.optim.Optimizer | None:
-    if isinstance(wanted, str):
-        if wanted.lower() not in _OPTIMIZERS:
-            raise InvalidInputError(
-                f"There is no optimizer {wanted!r}. {suggest(wanted.lower(), _OPTIMIZERS)}"
-            )
-        wanted = _OPTIMIZERS[wanted.lower()]
-    return wanted(parameters) if wanted and parameters else None
+        if isinstance(child, StandIn):
+            child.register_forward_hook(count_batch, with_kwargs=True)
 
 
 def trace_step(
@@ -193,6 +188,7 @@ def trace_step(
         raise trace_failure(error, f"{where} in its {recorder.phase} pass", frames) from error
 
 
+@torch.inference_mode(False)
 def _trace(
     module: nn.Module,
     args: tuple[Any, ...],
@@ -213,13 +209,13 @@ def _trace(
     ]
     recorder.relabel(held, "parameter", "parameter")
     apply_checkpoints(model, checkpoints, preserve_rng_state=False)
-    if options.inference:
-        model.eval()
+    model.train(not options.inference)  # It is a copy, so the user's model keeps its mode.
+    build = builder_of(options.optimizer) if options.optimizer else None
     trained = [] if options.inference else [p for p in model.parameters() if p.requires_grad]
     with mode, recorder, as_on_cpu(values), torch.set_grad_enabled(not options.inference):
         inputs = map_leaves(resized, args)  # A batch's class may compute more as it is built.
         recorder.relabel(inputs, "args", "input")
-        optimizer = _build_optimizer(options.optimizer, trained)
+        optimizer = build(trained) if build and trained else None
         if optimizer:
             _step(model, inputs, options, optimizer, recorder)
             optimizer.zero_grad()

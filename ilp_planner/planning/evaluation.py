@@ -10,7 +10,7 @@ from ilp_planner.adapter.price.foreign import price_plan, rate_as_given
 from ilp_planner.analysis.repricing import warn_of_doubts
 from ilp_planner.planning.default_goal import with_goal_of
 from ilp_planner.planning.growth import price_stretched
-from ilp_planner.planning.pricing import catalog_of, keeps_spare_room, problem_of
+from ilp_planner.planning.pricing import catalog_of, problem_of
 from ilp_planner.planning.request import Request
 from ilp_planner.planning.solving import solve_catalog, with_plans
 from ilp_planner.problem.data import choices_of
@@ -36,8 +36,6 @@ def evaluate(
         problem = with_goal_of(problem, known.problem)
     request = replace(request, objective=problem.objective, chooses_goal=False)
     priced = price_plan(catalog, problem, plan, request.budgets)
-    if priced.plan is not None and priced.faults and keeps_spare_room(catalog.model):
-        return evaluate(replace(request, exact_state=True), plan, search, known)
     starts = [priced.plan] if priced.plan is not None and not priced.faults else []
     covered = priced.problem if starts else problem
     bound: float | None = None

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchrec.distributed.types import ShardingPlan
 
-from ilp_planner.adapter import compat
+from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.read.hardware import bandwidths_of
 from ilp_planner.adapter.read.inputs import one_group
 from ilp_planner.adapter.read.model import Model
@@ -19,7 +19,6 @@ from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.pipeline import plan_model
 from ilp_planner.planning.pricing import (
     full_catalog,
-    keeps_spare_room,
     pricing_work,
     problem_of,
 )
@@ -212,9 +211,10 @@ def _total_bytes(group: Request) -> int:
 def _try(group: Request, search: Search, is_whole: bool) -> tuple[Rating, PlanResult | None]:
     if search.stop.deadline.has_passed():
         return Rating(outcome="out_of_time"), None
-    catalog = None
     try:
         catalog = full_catalog(group)
+        if not is_whole and (fault := _unsynchronised_optimizers(catalog.model)):
+            return Rating(outcome="no_plan", faults=(fault,)), None
         search.count_pricing(pricing_work(catalog))
         problem = first_goal_only(problem_of(group, catalog))
         least = TUNING.least_look_work + TUNING.least_look_work_per_table * len(problem.tables)
@@ -223,8 +223,6 @@ def _try(group: Request, search: Search, is_whole: bool) -> tuple[Rating, PlanRe
     except OutOfTimeError:
         return Rating(outcome="out_of_time"), None
     except NoPlanError:
-        if catalog and keeps_spare_room(catalog.model):
-            return _try(replace(group, exact_state=True), search, is_whole)
         return Rating(outcome="no_plan"), None
     except InvalidInputError as error:  # For example, a rule names a rank that this size lacks.
         if is_whole:
@@ -245,7 +243,7 @@ def _rated(group: Request, rating: Rating, result: PlanResult | None) -> GroupRa
 
 def _in_full(group: Request, search: Search, hooks: Hooks, trials: Sequence[GroupRating]) -> Plan2D:
     planned = plan_model(group, search, hooks, cuts_pricing=not hooks.starts)
-    _warn_of_optimizers(planned.catalog.model)
+    _warn_of_synchronising(planned.catalog.model)
     final = _rated(group, rate_result("", planned.result), planned.result)
     by_size = {trial.group_size: trial for trial in (*trials, final)}
     return Plan2D(
@@ -258,12 +256,23 @@ def _in_full(group: Request, search: Search, hooks: Hooks, trials: Sequence[Grou
     )
 
 
-def _warn_of_optimizers(model: Model) -> None:
-    names = {table.optimizer.name for table in model.tables} - set(_SYNCHRONISED_OPTIMIZERS)
-    if names:
-        warnings.warn(
+def _unsynchronised_optimizers(model: Model) -> str | None:
+    if names := {table.optimizer.name for table in model.tables} - set(_SYNCHRONISED_OPTIMIZERS):
+        return (
             f"DMPCollection cannot synchronise the state of {format_list(sorted(names))} in fused "
-            "tables, and fails when it is built. Use SGD, Adagrad or row-wise Adagrad for them.",
+            "tables, and fails when it is built. Use SGD, Adagrad or row-wise Adagrad for them."
+        )
+    return None
+
+
+def _warn_of_synchronising(model: Model) -> None:
+    """What `sync()` fails on, it fails on with one group too."""
+    if fault := _unsynchronised_optimizers(model):
+        warnings.warn(fault, PlanningWarning, stacklevel=5)
+    if names := [t.facts.full_name for t in model.tables if runtime.fails_in_sync(t.facts)]:
+        warnings.warn(
+            f"DMPCollection.sync() raises on the managed collision of {format_list(names)}, so all "
+            "ranks are one group. Do not call it, or give this plan to DistributedModelParallel.",
             PlanningWarning,
             stacklevel=5,
         )

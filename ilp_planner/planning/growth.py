@@ -5,9 +5,8 @@ from dataclasses import replace
 from ilp_planner.adapter.price.catalog import Catalog
 from ilp_planner.adapter.price.foreign import PricedPlan, price_shardings
 from ilp_planner.adapter.price.variants import split_by_torchrec
-from ilp_planner.planning.request import Shardings
 from ilp_planner.problem.data import LAYOUT_OF_TYPE, Option, Problem, Run
-from ilp_planner.problem.diff import TableSharding
+from ilp_planner.problem.diff import Shardings, TableSharding
 from ilp_planner.problem.layouts import shard_boxes
 
 

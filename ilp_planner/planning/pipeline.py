@@ -20,6 +20,7 @@ from ilp_planner.planning.dedup import warn_of_dedup
 from ilp_planner.planning.garbage import collecting_rarely
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.pricing import check_pricing_time, price_model, problem_of
+from ilp_planner.planning.replanning import warn_of_lost_checkpoints
 from ilp_planner.planning.request import NO_HOOKS, Hooks, Request
 from ilp_planner.planning.restart import resume
 from ilp_planner.planning.solving import solve_catalog
@@ -66,6 +67,7 @@ def plan_model(
     validation.warn_of_likely_slips(request.constraints, model.facts)
     validation.warn_of_other_pooling({t.facts.full_name: t.demand for t in model.tables})
 
+    warn_of_lost_checkpoints(request.previous or {}, model)
     is_reused = False
     if saved := hooks.load_saved():
         catalog, solution, is_reused = resume(saved, request, catalog, problem, search, hooks)

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.price.catalog import (
     Catalog,
     CheckTime,
     Entry,
+    conditions_of,
     extend,
+    freed_of_training,
     price_offers,
     to_problem,
 )
 from ilp_planner.adapter.price.profiled import profiled
-from ilp_planner.adapter.price.storage import keeps_torchrecs_count
 from ilp_planner.adapter.price.variants import Variant
 from ilp_planner.adapter.price.widening import (
     Factors,
@@ -25,36 +25,34 @@ from ilp_planner.adapter.price.widening import (
     new_variants,
 )
 from ilp_planner.adapter.read import ascend
-from ilp_planner.adapter.read.hardware import bandwidths_of
 from ilp_planner.adapter.read.model import Model, read_model
 from ilp_planner.analysis.probing import Changes
 from ilp_planner.costs.replicas import for_one_group
 from ilp_planner.planning.garbage import collecting_rarely
 from ilp_planner.planning.parameters import TUNING
-from ilp_planner.planning.replanning import loading_checkpoints, previous_variants, with_moves
+from ilp_planner.planning.replanning import (
+    in_model,
+    loading_checkpoints,
+    previous_variants,
+    with_moves,
+)
 from ilp_planner.planning.request import Request
-from ilp_planner.planning.what_if import with_ranks
+from ilp_planner.planning.what_if import with_batch_size, with_ranks
 from ilp_planner.problem.budgets import with_budgets
-from ilp_planner.problem.conditions import Conditions
-from ilp_planner.problem.data import Option, Problem
+from ilp_planner.problem.data import Problem
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.wording import format_list, plural
 from ilp_planner.solver.stopping import StoppingRule
 
 
 def price_model(request: Request, model: Model, stop: StoppingRule | None = None) -> Catalog:
-    """Prices the enumerator's options, and those that the previous plan used.
-
-    Where every plan fits by TorchRec's larger count of optimizer state, no room is kept for that.
-    """
+    """Prices the enumerator's options, and those that the previous plan used."""
     if request.objective.input_dist and not compat.HAS_INPUT_DIST:
         raise InvalidInputError("Objective(input_dist=True) needs TorchRec 1.5 or later.")
     check_time = time_check(model, stop) if stop else None
     profile = request.profile and for_one_group(request.profile, request.replicas)
     cost_model = profiled(request.cost_model(model, request.space), model, profile)
     catalog = price_offers(model, cost_model, check_time)
-    if keeps_spare_room(model) and _has_room_for_any_plan(catalog):
-        return price_model(request, replace(model, exact_state=True), stop)
     if any(balancing_widths(model, table) for table in model.tables):
         catalog = _with_balancing_widths(request, catalog, check_time)
     return with_previous_options(request, catalog, check_time)
@@ -79,32 +77,6 @@ def _with_balancing_widths(
     return replace(extend(catalog, variants, check_time), covers=(*catalog.covers, words))
 
 
-def keeps_spare_room(model: Model) -> bool:
-    """Whether some option is priced at more memory than FBGEMM allocates for it."""
-    return any(keeps_torchrecs_count(model, table) for table in model.tables)
-
-
-def _has_room_for_any_plan(catalog: Catalog) -> bool:
-    """Whether the smallest rank alone holds the largest option of every table."""
-
-    def fits(tier: str) -> bool:
-        def size(option: Option) -> int:
-            return sum(run.count * getattr(run, f"{tier}_bytes") for run in option.runs)
-
-        room = min(getattr(device.storage, tier) for device in catalog.model.available.devices)
-        largest = (max(map(size, entry.options), default=0) for entry in catalog.entries)
-        return all(used <= room for used in accumulate(largest))
-
-    return fits("hbm") and fits("ddr")
-
-
-def without_spare_room(request: Request, catalog: Catalog) -> tuple[Request, Catalog, Problem]:
-    """Prices the model again, at just the memory that FBGEMM allocates."""
-    request = replace(request, exact_state=True)
-    catalog = price_model(request, replace(catalog.model, exact_state=True))
-    return request, catalog, problem_of(request, catalog)
-
-
 def time_check(model: Model, stop: StoppingRule) -> CheckTime:
     return partial(check_pricing_time, stop, len(model.facts))
 
@@ -121,20 +93,31 @@ def pricing_work(catalog: Catalog) -> float:
 
 
 def problem_of(request: Request, catalog: Catalog) -> Problem:
-    rates, for_ids = bandwidths_of(request.topology), catalog.model.reserved_for_ids
-    conditions = Conditions(
-        int(request.batch_size), request.device_name, rates, for_ids, request.dtype
+    model = catalog.model
+    dense_optimizer = request.dense_optimizer or model.reserved.traced.optimizer
+    conditions = replace(
+        conditions_of(model),
+        device_name=request.device_name,
+        dtype=request.dtype,
+        dense_optimizer=dense_optimizer if isinstance(dense_optimizer, str) else "",
+        **vars(request.space),
     )
+    previous = None if request.previous is None else in_model(request.previous, model)
     problem = to_problem(
-        catalog, request.objective, request.rules, replicas=request.replicas, conditions=conditions
+        catalog,
+        request.objective,
+        request.rules,
+        previous,
+        replicas=request.replicas,
+        conditions=conditions,
     )
     if request.ascend_range:
         words = f"{problem.search_space}, within Rec SDK Torch's range"
         problem = replace(problem, search_space=words)
-    if request.previous is not None:
-        problem = with_moves(problem, request.previous)
+    if previous is not None:
+        problem = with_moves(problem, previous)
         if request.keep_checkpoints:
-            problem = loading_checkpoints(problem, request.previous, catalog.model)
+            problem = loading_checkpoints(problem, previous, model)
     return with_budgets(problem, request.budgets)
 
 
@@ -178,23 +161,28 @@ def build_problem(request: Request) -> Problem:
     return problem_of(request, full_catalog(request))
 
 
-def reprice(request: Request, problem: Problem, changes: Changes) -> Problem:
-    """Builds the problem of a changed request. `problem` is that of the request as it is."""
+def reprice(request: Request, catalog: Catalog, changes: Changes) -> Problem:
+    """Builds the problem of a changed request. `catalog` is that of the request as it is."""
+    if changes.frees_training:
+        return problem_of(request, freed_of_training(catalog))
     if request.enumerator is not None:
         raise InvalidInputError("A user's own enumerator is tied to its topology and constraints.")
-    names = {table.name for table in problem.tables if table.full_name in changes.unconstrained}
-    constraints = {
-        name: replace(given, sharding_types=None, compute_kernels=None) if name in names else given
-        for name, given in request.constraints.items()
-    }
     if changes.index_dedup:
-        request = replace(request, index_dedup=True)
-    elif changes.ranks:
+        return build_problem(replace(request, index_dedup=True))
+    if changes.batch_size:
+        return build_problem(with_batch_size(request, changes.batch_size))
+    if changes.ranks:
         if request.ascend_range and changes.ranks > ascend.MAX_RANKS:
             raise InvalidInputError(f"Rec SDK Torch documents up to {ascend.MAX_RANKS} ranks.")
         if request.replicas and request.replicas.count > 1:
             raise InvalidInputError("A sharding group's size is given.")
-        request = with_ranks(request, changes.ranks)
-    elif constraints == request.constraints:
-        return problem
-    return build_problem(replace(request, constraints=constraints))
+        return build_problem(with_ranks(request, changes.ranks))
+    lifted = {
+        table.full_name: replace(given, sharding_types=None, compute_kernels=None)
+        for table in catalog.model.facts.values()
+        if table.full_name in changes.unconstrained
+        and ((given := table.constraint).sharding_types or given.compute_kernels)
+    }
+    if not lifted:
+        return problem_of(request, catalog)
+    return build_problem(replace(request, constraints={**request.constraints, **lifted}))

@@ -13,13 +13,14 @@ from torchrec.distributed.planner.proposers import (
     GridSearchProposer,
     UniformProposer,
 )
-from torchrec.distributed.planner.types import PlannerError, ShardingOption
+from torchrec.distributed.planner.types import PlannerError, ShardingOption, Topology
 from torchrec.distributed.planner.utils import reset_shard_rank
 from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner.adapter.price.catalog import Catalog
 from ilp_planner.adapter.read.model import Model
 from ilp_planner.adapter.write.options import search_space
+from ilp_planner.adapter.write.topology import room_for_shards
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.request import Hooks
 from ilp_planner.problem.data import Problem
@@ -34,10 +35,10 @@ def propose_plans(
         return []
     options, stop = search_space(catalog, problem), stop.share(TUNING.proposals_share)
     stop.count(_listing_work(problem))
-    plans = []
+    plans, available = [], room_for_shards(catalog.model.available, problem)
     for number, proposer in enumerate(hooks.proposers):
         share = stop.at_most(stop.work_left / (len(hooks.proposers) - number))
-        trials = _Trials(catalog.model, hooks.partitioner, share)
+        trials = _Trials(catalog.model, available, hooks.partitioner, share)
         proposer.load(search_space=options, enumerator=catalog.model.enumerator)
         while proposal := proposer.propose():
             trials.partition(proposer, proposal)
@@ -66,8 +67,9 @@ def as_stock(
         for one in options
     }
     longest = {key: max(some) for key, some in times.items()}
-    room = sum(rank.hbm_bytes for rank in problem.ranks)
-    trials = _Trials(catalog.model, GreedyPerfPartitioner(), stop, below_ms)
+    room = sum(rank.storage[0] for rank in problem.ranks)
+    available = room_for_shards(catalog.model.available, problem)
+    trials = _Trials(catalog.model, available, GreedyPerfPartitioner(), stop, below_ms)
     # A greedy proposer only ever moves on to options that are slower by its own measure.
     proposers = (
         (UniformProposer(), None),
@@ -102,13 +104,14 @@ class _Trials:
     """Partitions proposals as the stock planner does, and keeps the best."""
 
     model: Model
+    available: Topology
     partitioner: Any
     stop: StoppingRule
     least_ms: float = math.inf
     best: list[ShardingOption] | None = None
 
     def partition(self, proposer: Any, proposal: list[ShardingOption]) -> None:
-        available, stop = self.model.available, self.stop
+        available, stop = self.available, self.stop
         shards = sum(len(option.shards) for option in proposal)
         size = shards + TUNING.shards_per_rank * available.world_size
         stop.count(TUNING.work_per_shard_partitioned * size + stop.rates.least_step)

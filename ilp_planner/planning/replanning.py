@@ -1,9 +1,10 @@
 """Planning from a previous plan: what moving a table costs, and what its checkpoint allows."""
 
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from ilp_planner.adapter import runtime
+from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.price.catalog import Catalog, Entry
 from ilp_planner.adapter.price.variants import Variant
 from ilp_planner.adapter.price.widening import new_variants
@@ -11,11 +12,44 @@ from ilp_planner.adapter.read.model import Model
 from ilp_planner.adapter.read.tables import TableKey
 from ilp_planner.analysis.probing import shrink
 from ilp_planner.analysis.trials import probe
-from ilp_planner.planning.request import Request, Shardings
+from ilp_planner.planning.request import Request
 from ilp_planner.problem.data import Option, Placement, Problem, Table
-from ilp_planner.problem.diff import TableSharding
+from ilp_planner.problem.diff import Shardings, TableSharding
+from ilp_planner.problem.errors import PlanningWarning
+from ilp_planner.problem.matching import match_tables
 from ilp_planner.problem.variations import with_options
+from ilp_planner.problem.wording import format_list, plural
 from ilp_planner.solver.stopping import StoppingRule
+
+
+def in_model(shardings: Shardings, model: Model) -> Shardings:
+    """Returns a plan's tables under the model's paths. Those that it lacks keep their own."""
+    dims = {key: facts.weight.shape[1] for key, facts in model.facts.items()}
+    keys = match_tables({key: one.shape and one.shape[1] for key, one in shardings.items()}, dims)
+    return {keys.get(key, key): one for key, one in shardings.items()}
+
+
+def warn_of_lost_checkpoints(previous: Shardings, model: Model) -> None:
+    """Warns of the previous plan's checkpoints that no plan can load."""
+    previous, world = in_model(previous, model), model.topology.world_size
+    if previous and model.facts and previous.keys().isdisjoint(model.facts):
+        _warn(
+            "None of the previous plan's tables is in this model, so it is planned afresh. That "
+            f"plan has {format_list('.'.join(filter(None, key)) for key in previous)}."
+        )
+    for key, table in model.facts.items():
+        is_remapped = table.name in compat.collision_modules(table.module)
+        if is_remapped and key in previous and (old := len(previous[key].ranks)) % world:
+            _warn(
+                f"The checkpoint of table {table.full_name} will not load. Its managed collision "
+                f"module was saved on {plural(old, 'rank')}, and loads only on a number that "
+                f"divides that, which {world} does not. Keep to such a number, or leave that "
+                "module and its table out of the state that you load."
+            )
+
+
+def _warn(words: str) -> None:
+    warnings.warn(words, PlanningWarning, stacklevel=5)
 
 
 def _previous_of(previous: Shardings, key: TableKey, dim: int) -> TableSharding | None:
@@ -27,7 +61,7 @@ def _previous_of(previous: Shardings, key: TableKey, dim: int) -> TableSharding 
 def previous_variants(request: Request, catalog: Catalog) -> Callable[[Entry], list[Variant]]:
     """Returns what lists a table's options at the previous plan's widths and cache factors."""
     dims = {table.facts.key: table.facts.weight.shape[1] for table in catalog.model.tables}
-    previous = request.previous or {}
+    previous = in_model(request.previous or {}, catalog.model)
     kept = {
         k: old for k, old in previous.items() if k in dims and _previous_of(previous, k, dims[k])
     }
@@ -98,6 +132,7 @@ def must_lose_checkpoints(
     """
     if probe(problem, stop) != "plan":
         return []
+    previous = in_model(previous, model)
     pairs = zip(problem.tables, loading_checkpoints(problem, previous, model).tables, strict=True)
     limited = sorted((t for t, kept in pairs if kept is not t), key=lambda t: t.weight_bytes)
 

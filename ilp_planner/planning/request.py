@@ -1,7 +1,7 @@
 """Everything that one planning call depends on, as frozen data."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +12,13 @@ from ilp_planner.adapter.price.cost_model import CostModel
 from ilp_planner.adapter.price.like_tables import torchrec_estimators
 from ilp_planner.adapter.read.inputs import ModelInputs
 from ilp_planner.adapter.read.model import Model
-from ilp_planner.adapter.read.tables import TableKey, find_tables
+from ilp_planner.adapter.read.tables import find_tables
 from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.files.saved import load_plan
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.problem.budgets import Budget
 from ilp_planner.problem.data import Plan
-from ilp_planner.problem.diff import TableSharding, shardings_of
+from ilp_planner.problem.diff import Shardings, shardings_of
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.goals import goal_named
 from ilp_planner.problem.result import PlanResult
@@ -32,8 +32,6 @@ from ilp_planner.problem.settings import (
 )
 from ilp_planner.solver.progress import ProgressCallback, ProgressLog
 from ilp_planner.solver.starting import Search, start_search, start_untimed_search
-
-Shardings = Mapping[TableKey, TableSharding]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +74,13 @@ class Saved:
     Attributes:
         source: Where it comes from, in words.
         tolerance: The share of the goal that a new plan may give up, to move fewer bytes.
+        is_replaced: A new plan is written in its place.
     """
 
     plan: PlanResult | ShardingPlan
     source: str
     tolerance: float = DEFAULT_RESTART_TOLERANCE
+    is_replaced: bool = False
 
     def is_stale(self, own_cost: float, best_cost: float) -> bool:
         return own_cost > best_cost * (1 + self.tolerance) * (1 + TUNING.stale_margin)

@@ -5,20 +5,22 @@ import warnings
 from dataclasses import replace
 
 from ilp_planner.adapter.price.catalog import Catalog
-from ilp_planner.adapter.price.foreign import price_plan
+from ilp_planner.adapter.price.foreign import price_shardings
+from ilp_planner.adapter.read.model import Model
+from ilp_planner.adapter.read.recomputed import check_recomputes
 from ilp_planner.planning.default_goal import with_goal_of
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.pricing import (
-    keeps_spare_room,
     problem_of,
     with_previous_options,
-    without_spare_room,
 )
+from ilp_planner.planning.replanning import in_model, warn_of_lost_checkpoints
 from ilp_planner.planning.request import Hooks, Request, Saved
 from ilp_planner.planning.solving import solve_catalog
+from ilp_planner.problem.assumptions import recomputed_in
 from ilp_planner.problem.data import Problem
 from ilp_planner.problem.diff import shardings_of
-from ilp_planner.problem.errors import PlanningWarning
+from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
 from ilp_planner.problem.goals import MAX_RANK, MOVED_BYTES, goal_named
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import PlanResult, cost_and_bound
@@ -41,6 +43,7 @@ def resume(
     hooks: Hooks,
 ) -> tuple[Catalog, Solution, bool]:
     """Returns the saved plan with a bound for it and True, or else a new plan near to it."""
+    _check_model(saved, request, catalog.model)
     if request.chooses_goal and isinstance(saved.plan, PlanResult):
         problem = with_goal_of(problem, saved.plan.problem)
     request = replace(request, objective=problem.objective)
@@ -56,9 +59,25 @@ def resume(
     if request.previous is None:
         objective = _moving_least(request.objective, saved.tolerance)
         request = replace(request, previous=shardings_of(saved.plan), objective=objective)
+        warn_of_lost_checkpoints(shardings_of(saved.plan), catalog.model)
         catalog = with_previous_options(request, catalog)
         problem = problem_of(request, catalog)
     return *solve_catalog(request, catalog, problem, search, hooks), False
+
+
+def _check_model(saved: Saved, request: Request, model: Model) -> None:
+    """Refuses to replace another model's plan, or to run without recomputing what it must."""
+    names, own = [name for _, name in shardings_of(saved.plan)], [name for _, name in model.facts]
+    if saved.is_replaced and names and set(names).isdisjoint(own):
+        found = f"this model has {format_list(own)}" if own else "the sharders find no table"
+        raise InvalidInputError(
+            f"The plan in {saved.source} is for the tables {format_list(names)}, and {found}. It "
+            "is left as it is. Check the model and the sharders, or give the loader another file."
+        )
+    traced = model.reserved.traced
+    if isinstance(saved.plan, PlanResult) and not traced.chooses_recomputed:
+        points = [p for p in recomputed_in(saved.plan.problem) if p not in traced.recomputed]
+        check_recomputes(request.module, points, saved.source)
 
 
 def _moving_least(objective: Objective, tolerance: float) -> Objective:
@@ -75,9 +94,8 @@ def _reuse(
     old = saved.plan if isinstance(saved.plan, PlanResult) else None
     if old and _shape(old.problem) != _shape(problem):
         return [f"it is for {_shape(old.problem)}, and the topology has {_shape(problem)}"]
-    priced = price_plan(catalog, problem, saved.plan, request.budgets)
-    if priced.plan is not None and priced.faults and keeps_spare_room(catalog.model):
-        return _reuse(saved, *without_spare_room(request, catalog), search)
+    shardings = in_model(shardings_of(saved.plan), catalog.model)
+    priced = price_shardings(catalog, problem, shardings, request.budgets)
     if priced.plan is None or priced.faults:
         return priced.faults
     bound = 0.0

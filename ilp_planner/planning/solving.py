@@ -13,11 +13,9 @@ from ilp_planner.analysis.diagnosis import diagnosed
 from ilp_planner.analysis.parameters import TUNING
 from ilp_planner.planning.default_goal import find_default_plan
 from ilp_planner.planning.pricing import (
-    keeps_spare_room,
     pricing_work,
     problem_of,
     reprice,
-    without_spare_room,
 )
 from ilp_planner.planning.proposals import as_stock, propose_plans
 from ilp_planner.planning.replanning import must_lose_checkpoints
@@ -56,8 +54,6 @@ def solve_catalog(
             return catalog, find_default_plan(grown, search, [*known, *starts], like_stock)
         return catalog, insist_on_plan(grown, search, [*known, *starts])
     except NoPlanError as error:
-        if keeps_spare_room(catalog.model):
-            return solve_catalog(*without_spare_room(request, catalog), search, hooks)
         raise _explained(error, request, catalog, problem) from None
 
 
@@ -107,4 +103,4 @@ def _explained(
             f"reservation ({compat.describe_reservation(request.reservation)}). Reserve less."
         )
         error = NoPlanError(str(error), detail=note)
-    return diagnosed(error, problem, partial(reprice, replace(request, exact_state=True), problem))
+    return diagnosed(error, problem, partial(reprice, request, catalog))

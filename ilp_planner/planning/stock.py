@@ -13,10 +13,10 @@ from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.price.catalog import Catalog
-from ilp_planner.adapter.price.foreign import price_plan, rate_as_given
+from ilp_planner.adapter.price.foreign import price_plan, rate_as_given, with_changes_of_training
 from ilp_planner.adapter.read import ascend
 from ilp_planner.adapter.read.demand import measured_pooling
-from ilp_planner.adapter.read.tables import find_tables
+from ilp_planner.adapter.read.tables import constraints_by_name, find_tables
 from ilp_planner.planning.pipeline import plan_model
 from ilp_planner.planning.pricing import problem_of
 from ilp_planner.planning.request import Request, search_for
@@ -48,12 +48,11 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 def run_stock(request: Request, timeout_seconds: float, **arguments: Any) -> StockRun:
     """TorchRec's time limit covers its search, and not its enumeration."""
     start, constraints = time.perf_counter(), dict(request.constraints)
-    if request.traffic:  # Stock can use no more of it than the pooling factors.
-        tables = find_tables(request.module, request.sharders, constraints)
-        constraints |= measured_pooling(tables.values(), request.traffic, request.batch_size)
-    if request.ascend_range:
-        tables = find_tables(request.module, request.sharders, constraints)
-        constraints = ascend.constrained(tables.values())
+    tables = find_tables(request.module, request.sharders, constraints).values()
+    # Stock can use no more of the traffic than the pooling factors.
+    if measured := measured_pooling(tables, request.traffic, request.batch_size):
+        tables = find_tables(request.module, request.sharders, {**constraints, **measured}).values()
+    constraints = (ascend.constrained if request.ascend_range else constraints_by_name)(tables)
     enumerator = arguments.pop("enumerator", None)
     stock = EmbeddingShardingPlanner(
         request.topology,
@@ -107,6 +106,8 @@ def compare_with_stock(request: Request, rivals: Mapping[str, Request] | None = 
     for name, asked in {"stock": request, **(rivals or {})}.items():
         rating = rate_stock(run_stock(asked, seconds), request, ours.catalog, result)
         others.append(replace(rating, name=name))
-    contenders = *others, rate_result("ilp-planner", result)
+    own = rate_result("ilp-planner", result)
+    own = with_changes_of_training(own, ours.catalog.model, result.problem, result.placements)
+    contenders = *others, own
     conditions = assumption_rows(result.problem)
     return Comparison(result.goal, cost_and_bound(result)[1], contenders, conditions=conditions)

@@ -10,6 +10,11 @@ from ilp_planner.problem.step import Demand
 from ilp_planner.problem.variations import fixed_reserve_bytes
 from ilp_planner.problem.wording import format_bytes, format_list, format_tally, plural
 
+_OLD_COUNT = (
+    "as saved, with TorchRec's estimate of a step's buffers, which is too low. `verify --tables` "
+    "counts a step's peak"
+)
+
 
 def assumption_rows(problem: Problem, varied: str = "") -> dict[str, str]:
     """Returns them by their labels, less what is `varied`: ranks, hbm_bytes or batch_size."""
@@ -18,6 +23,8 @@ def assumption_rows(problem: Problem, varied: str = "") -> dict[str, str]:
         "cluster": _cluster(problem, varied),
         "groups": _groups(problem),
         "reserved": _reserved(problem),
+        "recomputed": format_list(recomputed_in(problem), 1000),
+        "memory": _OLD_COUNT if has_old_count(problem) else "",
         "bandwidths": _bandwidths(problem),
         "profile": problem.step_model.profile if problem.step_model else "none",
         "tables": _tables(problem, demands),
@@ -115,6 +122,16 @@ def _batch(problem: Problem, demands: list[Demand], varied: str) -> str:
         words += ["spread evenly over the rows"] * (not known and not uneven)
         words += ["index dedup"] * any(one.index_dedup for one in demands)
     return ", ".join(words)
+
+
+def recomputed_in(problem: Problem) -> tuple[str, ...]:
+    return problem.conditions.recomputed if problem.conditions else ()
+
+
+def has_old_count(problem: Problem) -> bool:
+    """Whether it was priced from a model, and saved in a format before 4."""
+    is_priced = any(table.demand for table in problem.tables)
+    return not problem.conditions.counts_peak if problem.conditions else is_priced
 
 
 def batch_size_of(problem: Problem) -> int | None:

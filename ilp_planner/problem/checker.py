@@ -8,6 +8,7 @@ import numpy as np
 from ilp_planner.problem.data import TIERS, Plan, Problem, choices_of
 from ilp_planner.problem.layouts import layout_fault
 from ilp_planner.problem.loads import PlanLoads
+from ilp_planner.problem.own_batch import batch_overflows
 from ilp_planner.problem.rules.resolve import bind_rules, cluster_of
 from ilp_planner.problem.settings import limits_of
 from ilp_planner.problem.ties import OptionTies
@@ -76,6 +77,7 @@ def _rules(problem: Problem, plan: Plan) -> Iterator[str]:
 
 
 def _capacities(problem: Problem, plan: Plan) -> Iterator[str]:
+    yield from batch_overflows(problem)
     loads = PlanLoads(problem, plan)
     for position, tier in enumerate(TIERS):
         used = loads.per_rank(loads.runs.storage[position])

@@ -63,6 +63,8 @@ class Run:
     """What one shard adds to each of the problem's `budgets`."""
     step: StepPrice | None = None
     """Its price by the problem's profile, if there is one. The times above are TorchRec's."""
+    buffer_bytes: int = 0
+    """The part of its bytes on the device that is a step's ids, outputs and gradients."""
 
     @property
     def storage(self) -> tuple[int, int, int]:
@@ -197,17 +199,30 @@ def _outline(option: Option) -> tuple[object, ...]:
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """The bytes that a rank has for tables, and those already set aside for other things."""
+    """The bytes that a rank has for tables, and those already set aside for other things.
+
+    Attributes:
+        batch_hbm_bytes, batch_ddr_bytes: The part of its bytes for tables that holds the ids and
+            the embeddings of its own batch, whichever shards it has.
+    """
 
     hbm_bytes: int = 0
     ddr_bytes: int = 0
     ssd_bytes: int = 0
     reserved_hbm_bytes: int = 0
     reserved_ddr_bytes: int = 0
+    batch_hbm_bytes: int = 0
+    batch_ddr_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        require_whole("A rank's batch_hbm_bytes", self.batch_hbm_bytes)
+        require_whole("A rank's batch_ddr_bytes", self.batch_ddr_bytes)
 
     @property
     def storage(self) -> tuple[int, int, int]:
-        return self.hbm_bytes, self.ddr_bytes, self.ssd_bytes
+        """The room for shards in each tier."""
+        hbm, ddr = self.hbm_bytes - self.batch_hbm_bytes, self.ddr_bytes - self.batch_ddr_bytes
+        return max(0, hbm), max(0, ddr), self.ssd_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -237,6 +252,7 @@ class Problem:
         step_model: It is given if a profile has priced every run.
         replicas: It is given if `ranks` are one sharding group of a larger job. Each goal that is
             a time then counts the synchronisation of the groups.
+        rising_hosts: Lists like those of `host_order`, along which the hosts' numbers rise.
         conditions: What it was priced for, if that is known. Only its prices are compared.
     """
 
@@ -256,6 +272,7 @@ class Problem:
     step_model: StepModel | None = None
     replicas: Replicas | None = None
     conditions: Conditions | None = field(default=None, compare=False)
+    rising_hosts: tuple[tuple[str, ...], ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tables", tuple(self.tables))
@@ -267,9 +284,10 @@ class Problem:
         host = min(self.ranks_per_host or len(self.ranks), len(self.ranks))
         object.__setattr__(self, "ranks_per_host", host)
         for rank, capacity in enumerate(self.ranks):
-            if not all(0 <= size < MAX_BYTES for size in capacity.storage):
+            sizes = capacity.hbm_bytes, capacity.ddr_bytes, capacity.ssd_bytes
+            if not all(0 <= size < MAX_BYTES for size in sizes):
                 raise InvalidInputError(
-                    f"Rank {rank} has capacities {capacity.storage}. Give 0 to 2^60 bytes."
+                    f"Rank {rank} has capacities {sizes}. Give 0 to 2^60 bytes."
                 )
         if self.replicas:
             check_size(0, self.replicas.job_ranks)
@@ -300,6 +318,7 @@ class Problem:
         what = f"Table {table.full_name}, option {option.sharding_type}/{option.kernel}"
         for run in option.runs:
             sizes = (*run.storage, run.rows, run.columns, run.cache_bytes, *run.budget_loads)
+            sizes += (run.buffer_bytes,)
             if min(*sizes, *run.times) < 0 or not math.isfinite(sum(run.times)):
                 raise InvalidInputError(f"{what}: costs must be finite and not negative: {run}.")
             if self.step_model and not (run.step and run.step.is_valid):

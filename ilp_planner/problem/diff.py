@@ -1,5 +1,6 @@
 """Where each table lies in a plan of ours or a TorchRec `ShardingPlan`, and how two differ."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -60,6 +61,10 @@ class TableSharding:
 
     def __str__(self) -> str:
         return f"{self.sharding_type}/{self.kernel} on ranks {format_ranks(self.ranks, 4)}"
+
+
+Shardings = Mapping[tuple[str, str], TableSharding]
+"""A plan's tables, each under its module's path and its name."""
 
 
 def shardings_of(plan: Any) -> dict[tuple[str, str], TableSharding]:

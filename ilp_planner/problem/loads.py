@@ -16,6 +16,7 @@ from ilp_planner.problem.goals import (
     Goal,
     Term,
 )
+from ilp_planner.problem.own_batch import own_batch_bytes
 from ilp_planner.problem.runs import RunColumns
 
 
@@ -124,12 +125,19 @@ class PlanLoads:
 
 
 def bytes_by_purpose(problem: Problem, plan: Plan) -> dict[str, list[int]]:
-    """Says what each rank's own memory holds. That is its HBM, or its DDR on a `cpu` topology."""
+    """Says what each rank's own memory holds. That is its HBM, or its DDR on a `cpu` topology.
+
+    `table_state_and_buffers` lasts from step to step: optimizer state, a replica's gradient, and
+    the bookkeeping of caches and managed collision. `step_buffers` are its shards' in a step.
+    """
     loads, tier = PlanLoads(problem, plan), device_tier(problem.device)
     used = loads.per_rank(loads.runs[f"{tier}_bytes"]).astype(int)
-    weights = np.minimum(used, loads.weight_bytes(on_device=True).round().astype(int))
+    buffers = np.minimum(used, loads.per_rank(loads.runs["buffer_bytes"]).astype(int))
+    weights = np.minimum(used - buffers, loads.weight_bytes(on_device=True).round().astype(int))
     return {
         "table_weights": weights.tolist(),
-        "table_state_and_buffers": (used - weights).tolist(),
+        "table_state_and_buffers": (used - buffers - weights).tolist(),
+        "step_buffers": buffers.tolist(),
+        "own_batch": own_batch_bytes(problem),
         "reserved": [getattr(rank, f"reserved_{tier}_bytes") for rank in problem.ranks],
     }

@@ -10,7 +10,7 @@ from ilp_planner.problem.goals import format_goal, goal_named
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import PlanResult, check_bound, cost_and_bound, relative_gap
 from ilp_planner.problem.shard_ids import overloads
-from ilp_planner.problem.wording import format_bytes, join_lines
+from ilp_planner.problem.wording import format_bytes, format_list, join_lines
 
 Outcome = Literal["plan", "no_plan", "out_of_time", "unrated"]
 """`no_plan` is proved. `unrated` means that there is nothing to rate, and the faults say why."""
@@ -34,6 +34,8 @@ class Rating:
         stopped: A limit on time ended its planner's search.
         step_ms: The step that a profile predicts, if there is a profile.
         overloads: A sentence for each table of which one row shard gets far more ids than the mean.
+        changes_training: The tables that it does not train as their declared optimizer would. That
+            is known only where the model is.
     """
 
     name: str = ""
@@ -50,6 +52,7 @@ class Rating:
     stopped: bool = False
     step_ms: float | None = None
     overloads: tuple[str, ...] = ()
+    changes_training: tuple[str, ...] = ()
     valid: bool = field(init=False)
     label: str = field(init=False, repr=False)
     lower_bound_ms: float | None = field(init=False, repr=False)
@@ -81,6 +84,8 @@ class Rating:
             bound = format_goal(self.goal, self.bound or 0)
             lines.append(f"Lower bound on {self.goal} {bound}, gap {self.gap:.2%}")
         lines += [f"Uneven: {words}" for words in self.overloads[:5]]
+        if self.changes_training:
+            lines.append(f"Changes the training of {format_list(self.changes_training)}")
         lines += [f"Fault: {fault}" for fault in self.faults[:20]]
         return join_lines([*lines, "No faults"] if self.valid else lines)
 

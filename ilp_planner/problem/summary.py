@@ -6,8 +6,9 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from ilp_planner.problem.assumptions import assumption_rows
+from ilp_planner.problem.data import TIERS, Problem, device_tier
 from ilp_planner.problem.goals import format_goal
-from ilp_planner.problem.loads import PlanLoads
+from ilp_planner.problem.loads import PlanLoads, bytes_by_purpose
 from ilp_planner.problem.wording import format_bytes, format_tally, one_line, plural
 
 if TYPE_CHECKING:
@@ -38,15 +39,7 @@ def summary_rows(result: "PlanResult") -> tuple[str, dict[str, str]]:
         "sharding": format_tally(option.sharding_type for option in chosen),
         "kernels": format_tally(option.kernel for option in chosen),
     }
-    for tier in ("hbm_bytes", "ddr_bytes", "ssd_bytes"):
-        fullest = max(loads, key=attrgetter(tier))
-        if used := getattr(fullest, tier):
-            room = format_bytes(getattr(problem.ranks[fullest.rank], tier))
-            if tier == "ddr_bytes" and problem.rules.pool_ddr:
-                room = "its host's pool"
-            rows[f"peak {tier[:3].upper()}"] = (
-                f"{format_bytes(used)} of {room}, on rank {fullest.rank}"
-            )
+    rows |= _memory_rows(result)
     if sync_ms := PlanLoads(problem, result.placements).sync_ms():
         rows["sync"] = f"{sync_ms:.3f} ms a step, which the goal counts and the estimates do not"
     if any(table.move_bytes for table in problem.tables):
@@ -59,6 +52,43 @@ def summary_rows(result: "PlanResult") -> tuple[str, dict[str, str]]:
     where = f"{count:,} groups of " * (count > 1) + plural(len(loads), "rank")
     title = f"Plan for {plural(len(chosen), 'table')} on {where}"
     return f"{title}: {_STATUS_WORDS[result.status]}", rows
+
+
+def _memory_rows(result: "PlanResult") -> dict[str, str]:
+    problem, rows = result.problem, {}
+    for position, tier in enumerate(TIERS):
+        fullest = max(result.rank_loads, key=attrgetter(f"{tier}_bytes"))
+        if used := getattr(fullest, f"{tier}_bytes"):
+            room = format_bytes(problem.ranks[fullest.rank].storage[position])
+            if tier == "ddr" and problem.rules.pool_ddr:
+                room = "its host's pool"
+            rows[f"peak {tier.upper()}"] = f"{format_bytes(used)} of {room}, on rank {fullest.rank}"
+            if tier == device_tier(problem.device):
+                rows |= _buffer_rows(result, fullest.rank)
+    return rows
+
+
+def _buffer_rows(result: "PlanResult", rank: int) -> dict[str, str]:
+    purposes = bytes_by_purpose(result.problem, result.placements)
+    weights, state, buffers, batch, _ = (sizes[rank] for sizes in purposes.values())
+    if not buffers + batch:
+        return {}
+    rows = {
+        "of that": f"{format_bytes(weights)} of weights, {format_bytes(state)} of state, and "
+        f"{format_bytes(buffers)} of a step's buffers",
+        "own batch": f"{format_bytes(batch)} more on every rank, for its ids and embeddings",
+    }
+    if buffers + batch > weights + state:
+        rows["to shrink"] = what_shrinks_buffers(result.problem)
+    return rows
+
+
+def what_shrinks_buffers(problem: Problem) -> str:
+    words = "buffers shrink with a smaller batch, which more ranks allow at the same global batch"
+    demands = [table.demand for table in problem.tables if table.demand]
+    if any(not one.bags and not one.sends_distinct for one in demands) and problem.device == "cuda":
+        words += "; a sequence's also with use_index_dedup, if its distinct_share is given"
+    return words
 
 
 def format_assumptions(rows: Mapping[str, str]) -> str:

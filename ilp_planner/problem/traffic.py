@@ -28,6 +28,9 @@ class TableTraffic:
         row_shares: The shares of the ids that fall in equal parts of the rows, in their order.
             They take the place of `row_skew`.
         distinct_row_shares: The same for a batch's distinct ids, which are spread more evenly.
+        variable_batches: Its features come with batch sizes of their own, as `batch_sizes` in a
+            constraint declares.
+        int64_lengths: Its lengths come in int64, so no all-to-all is too large for them.
     """
 
     distinct_share: float | None = None
@@ -38,6 +41,8 @@ class TableTraffic:
     distinct_shares: tuple[tuple[int, float], ...] = ()
     row_shares: tuple[float, ...] = ()
     distinct_row_shares: tuple[float, ...] = ()
+    variable_batches: bool = False
+    int64_lengths: bool = False
 
     def __post_init__(self) -> None:
         found: dict[str, Any] = {

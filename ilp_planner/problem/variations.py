@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from ilp_planner.problem.data import TIERS, Capacity, Option, Problem, Table
+from ilp_planner.problem.data import Capacity, Option, Problem, Table
 from ilp_planner.problem.rules.placement import rules_in, stating_only
 from ilp_planner.problem.settings import objective_for
 
@@ -51,14 +51,15 @@ def with_tables(problem: Problem, kept: Collection[int]) -> Problem:
         tables=tuple(freed(problem.tables[index]) for index in sorted(kept)),
         rules=stating_only(problem.rules, rules),
         host_order=tuple(tuple(filter(is_present, chain)) for chain in problem.host_order),
+        rising_hosts=tuple(tuple(filter(is_present, chain)) for chain in problem.rising_hosts),
     )
 
 
 def with_more(problem: Problem, tier: str, extra_bytes: int) -> Problem:
     """Gives the tables so many more bytes of one memory tier on every rank."""
-    position = TIERS.index(tier)
+    field = f"{tier}_bytes"
     ranks = [
-        replace(rank, **{f"{tier}_bytes": max(0, rank.storage[position] + extra_bytes)})
+        replace(rank, **{field: max(0, getattr(rank, field) + extra_bytes)})
         for rank in problem.ranks
     ]
     return replace(problem, ranks=tuple(ranks))
@@ -85,11 +86,14 @@ def _resized(problem: Problem, rank: Capacity, tier: str, total: int) -> Capacit
         return replace(rank, ssd_bytes=total)
     if tier == "ddr":
         return replace(rank, ddr_bytes=max(0, total - rank.reserved_ddr_bytes))
-    free = max(0, int((1 - problem.reserved_share) * total) - fixed_reserve_bytes(problem, rank))
+    fixed = 0 if problem.device == "cpu" else fixed_reserve_bytes(problem, rank)
+    free = max(0, int((1 - problem.reserved_share) * total) - fixed)
     return replace(rank, hbm_bytes=free, reserved_hbm_bytes=total - free)
 
 
 def fixed_reserve_bytes(problem: Problem, rank: Capacity) -> int:
-    """Returns the part of the rank's reserved HBM that does not grow with the device."""
+    """Returns the part of the rank's reserve that does not grow with the device."""
+    if problem.device == "cpu":
+        return rank.reserved_ddr_bytes
     total = rank.hbm_bytes + rank.reserved_hbm_bytes
     return max(0, int((1 - problem.reserved_share) * total) - rank.hbm_bytes)

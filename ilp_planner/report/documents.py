@@ -18,8 +18,18 @@ _CONTENDER = (
     "stopped",
     "faults",
     "overloads",
+    "changes_training",
 )
-_VERDICT = "valid", "faults", *_ESTIMATES, "peak_hbm_bytes", "conditions", "growth", "sync_ms"
+_VERDICT = (
+    "valid",
+    "faults",
+    *_ESTIMATES,
+    "peak_hbm_bytes",
+    "conditions",
+    "growth",
+    "sync_ms",
+    "recomputed",
+)
 _SIZE = (
     *_TRIAL,
     "ranks",

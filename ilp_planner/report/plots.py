@@ -24,6 +24,7 @@ COLOURS = (
     "#d55e00",
     "#8c8c8c",
     "#f0e442",
+    "#6a3d9a",
     "#d0d0d0",
 )
 MAP_TABLES = 60

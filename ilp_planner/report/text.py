@@ -121,6 +121,8 @@ def comparison(compared: Comparison) -> list[Any]:
         lead = "found no plan" if one.max_rank_ms is None else "is not valid"
         parts += [f"{one.name} {lead}: {fault}" for fault in one.faults[:5]]
         parts += [f"{one.name}: {format_list(one.overloads, 3)}."] * bool(one.overloads)
+        if one.changes_training:
+            parts.append(f"{one.name} changes the training of {format_list(one.changes_training)}.")
     return parts + (str(compared.diff).split("\n") if compared.diff else [])
 
 
@@ -133,6 +135,10 @@ def verification(verdict: Verdict) -> list[str]:
         lines = [f"The plan is valid: {figures}, peak HBM {hbm}."]
         sync = f"Synchronising its groups adds {verdict.sync_ms:.3f} ms a step."
         lines += [sync] * bool(verdict.sync_ms)
+        if verdict.recomputed:
+            lines.append(
+                f"It fits only after apply_checkpoints(model, {list(verdict.recomputed)})."
+            )
     else:
         lines = ["The plan is not valid:", *(f"  {fault}" for fault in verdict.faults)]
     lines += _growth(verdict.growth) if verdict.growth else []

@@ -9,6 +9,7 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from torchrec import DataType
 from torchrec.distributed import batched_embedding_kernel
 from torchrec.distributed.planner import EmbeddingShardingPlanner
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.types import CacheAlgorithm, CacheParams
 from torchrec.optim import RowWiseAdagrad
 
@@ -21,6 +22,7 @@ from tests.support.models import Model, bag, cluster, only, planner, sequence, s
 from tests.support.seeds import some
 
 MIB = 2**20
+NOTHING = FixedPercentageStorageReservation(0.0)
 CACHED = "fused_uvm_caching"
 BUFFERS = 24_000
 """A plan also counts a step's ids and outputs. For one sample, those are less than this."""
@@ -152,7 +154,7 @@ def test_caches_that_are_kept_apart_train_as_the_unsharded_model():
     assert constraints["c"].cache_params == CacheParams(load_factor=0.6)
 
 
-def test_an_optimizer_on_cached_weights_keeps_torchrecs_count_only_where_that_can_be_met(tmp_path):
+def test_only_the_proposer_keeps_torchrecs_count_of_an_optimizer_on_cached_weights(tmp_path):
     constraints = {"a": only("table_wise", kernels=[CACHED])}
     model = declare(Model(ebc=[bag("a", 10**6, 128)]), torch.optim.Adam)
     roomy = planner(cluster(1), constraints)
@@ -172,7 +174,14 @@ def test_an_optimizer_on_cached_weights_keeps_torchrecs_count_only_where_that_ca
     constraints["a"].compute_kernels.append("fused")
     short = planner(cluster(1, 400 * MIB), constraints)
     short.plan(model, sharders())
-    assert short.result.peak_hbm_bytes - roomy.result.peak_hbm_bytes == 2 * 0.2 * 10**6 * 128 * 4
+    assert short.result.peak_hbm_bytes == roomy.result.peak_hbm_bytes
+
+    proposer = ILPProposer()
+    stock = EmbeddingShardingPlanner(
+        cluster(1, 400 * MIB), 4, None, NOTHING, proposer, constraints=constraints
+    )
+    assert stock.plan(model, sharders()).plan["ebc"]["a"].compute_kernel == CACHED
+    assert proposer.result.peak_hbm_bytes >= 3 * 0.2 * 10**6 * 128 * 4
 
 
 @pytest.mark.parametrize(

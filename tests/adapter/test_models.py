@@ -217,10 +217,10 @@ def test_quantized_communication_is_priced_and_runs():
 def test_the_prefetch_pipelines_buffers_are_counted():
     topology, constraints = (
         cluster(2),
-        {"a": only(kernels=["fused_uvm_caching"], pooling_factors=[50.0])},
+        {"a": only("table_wise", kernels=["fused_uvm_caching"], pooling_factors=[50.0])},
     )
 
-    def peak(pipeline):
+    def peak(pipeline, prefetches):
         estimators = [
             EmbeddingPerfEstimator(topology, constraints),
             EmbeddingStorageEstimator(topology, constraints, pipeline),
@@ -230,10 +230,13 @@ def test_the_prefetch_pipelines_buffers_are_counted():
             constraints,
             enumerator=EmbeddingEnumerator(topology, 4, constraints, estimators),
         )
-        assert_trains({"ebc": TABLES[:1]}, made, prefetch_pipeline=True)
+        assert_trains({"ebc": TABLES[:1]}, made, prefetch_pipeline=prefetches)
         return made.result.peak_hbm_bytes
 
-    assert peak(PipelineType.TRAIN_PREFETCH_SPARSE_DIST) > 2 * peak(PipelineType.NONE)
+    ids = 2 * 4 * 50  # One more batch of them, their places in the cache, and a second sort.
+    plain = peak(PipelineType.NONE, False)
+    assert peak(PipelineType.NONE, True) - plain == pytest.approx(ids * (8 + 8 + 40), rel=0.02)
+    assert peak(PipelineType.TRAIN_PREFETCH_SPARSE_DIST, True) - plain >= ids * (8 + 8 + 40)
 
 
 def test_2d_parallelism_plans_one_sharding_group():

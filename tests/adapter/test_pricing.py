@@ -19,7 +19,6 @@ from ilp_planner.adapter.price.estimators import DefaultEstimators
 from ilp_planner.adapter.price.variants import split_by_torchrec, split_of
 from ilp_planner.adapter.write.options import search_space
 from ilp_planner.integration.planner import request_of
-from ilp_planner.planning import pricing
 from ilp_planner.planning.pricing import catalog_of, problem_of
 from ilp_planner.problem.data import LAYOUT_OF_TYPE
 from tests.support.models import (
@@ -54,14 +53,10 @@ def declare(model, optimizer):
 
 
 def described(options):
-    """A cache holds whole sets of rows, so its HBM is left to test_allocation.py."""
-
-    def shard(one, kernel):
-        return replace(one, storage=replace(one.storage, hbm=0)) if "caching" in kernel else one
-
+    """Memory is our own count, which test_allocation.py and tests/peak hold against steps."""
     return {
         (o.path, o.name, o.sharding_type, o.compute_kernel): (
-            [shard(one, o.compute_kernel) for one in o.shards],
+            [replace(one, storage=None) for one in o.shards],
             o.cache_params and o.cache_params.load_factor,
         )
         for o in options
@@ -69,8 +64,7 @@ def described(options):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_prices_equal_the_stock_enumerators(seed, monkeypatch):
-    monkeypatch.setattr(pricing, "_has_room_for_any_plan", lambda _: False)  # Memory is short.
+def test_shapes_and_times_equal_the_stock_enumerators(seed):
     rng = random.Random(seed)
     world, host = rng.choice([(1, 1), (4, 4), (6, 2), (8, 4)])
     shapes = [(rng.choice([3, 50, 10**6 + 1]), rng.choice([8, 96, 256])) for _ in range(2)]
@@ -98,15 +92,12 @@ def test_prices_equal_the_stock_enumerators(seed, monkeypatch):
         for i in range(5)
     }
     topology, given = cluster(world, host=host), sharders(prefetch_pipeline=seed % 3 == 0)
-    request = request_of(planner(topology, constraints, batch_size=64), model, given)
+    made = planner(topology, constraints, batch_size=64, keep_training=False)
+    request = request_of(made, model, given)
     catalog = catalog_of(request)
     ours = search_space(catalog, problem_of(request, catalog))
     stock = EmbeddingEnumerator(topology, 64, constraints).enumerate(model, given)
     assert described(ours) == described(stock)
-    least = {(o.fqn, o.sharding_type, o.compute_kernel): o.total_storage.hbm for o in stock}
-    for option in ours:  # TorchRec rounds each of three parts up to a byte.
-        counted = least[option.fqn, option.sharding_type, option.compute_kernel]
-        assert option.total_storage.hbm >= counted - 3 * len(option.shards)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -194,8 +185,10 @@ def test_row_wise_state_is_per_column_shard_and_stays_in_hbm_when_offloaded():
 def test_fused_params_do_not_apply_to_replicated_tables():
     model, params = Model(ebc=[bag("a", 10**6)]), {"optimizer": EmbOptimType.ADAM}
     with pytest.warns(PlanningWarning, match="ebc.a: the optimizer ADAM in fused_params will not"):
-        _, result = plan_of(model, cluster(1), {"a": only("data_parallel")}, params)
-    assert result.peak_hbm_bytes == pytest.approx(10**6 * 16 * 4, abs=10_000)
+        _, result = plan_of(
+            model, cluster(1), {"a": only("data_parallel")}, params, dense_optimizer="sgd"
+        )
+    assert result.peak_hbm_bytes == pytest.approx(3 * 10**6 * 16 * 4, abs=10_000)
 
 
 def test_enforce_hbm_counts_offloaded_weights_in_hbm_alone():

@@ -42,6 +42,7 @@ from tests.support.models import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:Batches repeat ids")
 ROWS, BATCH = 10**6, 1024
+FREE_DLRM_V4 = replace(DLRM_V4_CLUSTERS["dlrm_v4_32x288"], keep_training=False)
 DEDUP = [EmbeddingCollectionSharder(use_index_dedup=True)]
 
 
@@ -58,22 +59,25 @@ def options(kind, pooling, traffic=None, given=None, **arguments):
 
 
 def prices(run):
-    return pytest.approx((*run.storage, *run.times), rel=1e-6)
+    """A step's buffers also depend on the rank's own batch, so tests/peak has those."""
+    return pytest.approx((run.hbm_bytes - run.buffer_bytes, run.ddr_bytes, *run.times), rel=1e-6)
 
 
 def test_under_dedup_a_shard_is_priced_as_if_it_had_only_the_distinct_ids():
     fewer = options(sequence, 10.0)
     for key, option in options(sequence, 100.0, TableTraffic(0.1), DEDUP).items():
-        assert (*option.runs[0].storage, *option.runs[0].times) == prices(fewer[key].runs[0])
+        assert prices(option.runs[0]).expected == prices(fewer[key].runs[0])
+        assert option.runs[0].buffer_bytes <= fewer[key].runs[0].buffer_bytes
 
 
 def test_without_dedup_or_without_traffic_nothing_changes():
     plain = options(sequence, 100.0)
     assert options(sequence, 100.0, TableTraffic(0.1)) == plain
-    assert options(sequence, 100.0, TableTraffic(row_skew=1, peak_ratio=1), DEDUP) == plain
-    assert options(sequence, 100.0, None, DEDUP, profile="h100") == options(
-        sequence, 100.0, profile="h100"
-    )
+    assert options(sequence, 100.0, TableTraffic(row_skew=1, peak_ratio=1)) == plain
+    with_profile = options(sequence, 100.0, profile="h100")
+    for key, option in options(sequence, 100.0, None, DEDUP, profile="h100").items():
+        run, other = option.runs[0], with_profile[key].runs[0]
+        assert (prices(run).expected, run.step) == (prices(other), other.step)
     assert options(bag, 100.0, TableTraffic(0.1), [*DEDUP, *sharders()]) == options(bag, 100.0)
 
 
@@ -86,15 +90,16 @@ def test_a_row_shard_is_priced_for_its_own_ids_and_other_shards_are_not_touched(
             continue
         first, rest = option.runs
         idle = options(kind, 70.0 * (option.shard_count - 2.8) / rest.count)
-        assert (*first.storage, *first.times) == prices(busy[key].runs[0])
-        assert (*rest.storage, *rest.times) == prices(idle[key].runs[0])
+        assert prices(first).expected == prices(busy[key].runs[0])
+        assert prices(rest).expected == prices(idle[key].runs[0])
+        assert first.buffer_bytes > plain[key].runs[0].buffer_bytes > rest.buffer_bytes
 
 
 def test_a_rare_feature_keeps_its_pooled_outputs_whatever_ids_a_shard_gets():
     key = "row_wise", "fused", 256
     skewed = options(bag, 0.1, TableTraffic(row_skew=8))[key].runs
     assert [run.fwd_comms_ms for run in skewed] == [options(bag, 0.1)[key].runs[0].fwd_comms_ms] * 2
-    assert skewed[0].hbm_bytes - skewed[1].hbm_bytes == pytest.approx(0.1 * BATCH * 8 * 8, abs=9)
+    assert skewed[0].hbm_bytes - skewed[1].hbm_bytes == pytest.approx(0.1 * BATCH * 8 * 64, abs=9)
 
 
 @pytest.mark.parametrize(("measured_on", "ratio"), [(None, 1.5), (BATCH // 4, 1.5), (4 * BATCH, 2)])
@@ -174,7 +179,7 @@ def test_dedup_on_a_cpu_gets_a_warning_that_it_cannot_run():
 
 def test_dedup_is_offered_as_a_fix_where_only_buffers_do_not_fit():
     with pytest.raises(PlannerError, match="use_index_dedup=True"):
-        history(TableTraffic(0.02), hbm=GIB // 2, types=["row_wise"])
+        history(TableTraffic(0.02), hbm=4 * GIB, types=["row_wise"])
 
 
 def test_traffic_is_saved_explained_and_priced_again_without_the_model(tmp_path):
@@ -220,7 +225,7 @@ def test_a_table_list_has_sequences_of_several_dims_beside_pooled_tables(tmp_pat
 
 
 def test_dlrm_v4s_overloaded_rank_is_seen_and_avoided():
-    setup = replace(DLRM_V4_CLUSTERS["dlrm_v4_32x288"], hbm="50GiB", index_dedup=False)
+    setup = replace(FREE_DLRM_V4, hbm="128GiB", index_dedup=False)
     _, by_rows, by_hand, ours = compare_on_dlrm_v4(setup, Goals(timeout=5)).contenders
     assert by_rows.overloads[0] == "rank 0 gets 2.8 times the mean of ec.album_id's ids"
     assert by_hand.valid and not by_hand.overloads and not ours.overloads
@@ -229,7 +234,7 @@ def test_dlrm_v4s_overloaded_rank_is_seen_and_avoided():
 
 
 def test_a_steps_search_does_not_end_on_an_uneven_plan_with_an_even_one_in_hand():
-    setup = replace(DLRM_V4_CLUSTERS["dlrm_v4_32x288"], profile="h100", index_dedup=True)
+    setup = replace(FREE_DLRM_V4, profile="h100")
     *_, by_hand, ours = compare_on_dlrm_v4(setup, Goals()).contenders
     assert ours.cost <= by_hand.cost * (1 + 1e-9) and not ours.overloads
 

@@ -87,7 +87,8 @@ def test_the_partitions_add_up_to_the_device(tight):
         Deep(), INPUTS(4), BATCH, checkpoint_points=tight.checkpoint_points
     )
     assert len(partition.shards) == 6 and partition.bytes_by_purpose["table_weights"] == 96 * MIB
-    assert partition.bytes_by_tier["hbm"] == tight.result.peak_hbm_bytes + dense.peak_bytes
+    tables = tight.result.peak_hbm_bytes + partition.bytes_by_purpose["own_batch"]
+    assert partition.bytes_by_tier["hbm"] == tables + dense.peak_bytes
     assert (
         partition.bytes_by_tier["hbm"] == tight.estimated_peak_memory_mb * MIB <= 0.95 * 180 * MIB
     )

@@ -38,9 +38,9 @@ def test_a_long_critical_path_becomes_the_goal_and_stays_it(tmp_path, deadline_h
     assert not [one for one in recwarn if "reused" in str(one.message)]
 
 
-@pytest.mark.parametrize("pressure", [0.5, 1.3])
+@pytest.mark.parametrize("pressure", [0.4, 1.3])
 def test_stocks_plan_is_found_without_partitioning_every_proposal(pressure):
-    request = generate(1, 8, 4, pressure, 1.5).request()
+    request = dataclasses.replace(generate(1, 8, 4, pressure, 1.5).request(), keep_training=False)
     catalog = catalog_of(request)
     given = problem_of(request, catalog)
     stock = EmbeddingShardingPlanner(

@@ -183,13 +183,12 @@ def test_a_checkpoint_from_2_ranks_loads_on_4(tmp_path):
 
 
 def test_a_checkpoint_loads_after_a_table_is_added(tmp_path):
-    before = {"ebc": [bag("small", 10, 64)]}
+    before, free = {"ebc": [bag("small", 10, 64)]}, {"batch_size": 512, "keep_training": False}
     after = {"ebc": [*before["ebc"], bag("new", 100_000, 64)]}
     old, new = (
-        restarted(tmp_path / "plan.json", tables, cluster(2), batch_size=512)
-        for tables in (before, after)
+        restarted(tmp_path / "plan.json", tables, cluster(2), **free) for tables in (before, after)
     )
-    afresh = restarted(tmp_path / "other.json", after, cluster(2), batch_size=512)
+    afresh = restarted(tmp_path / "other.json", after, cluster(2), **free)
     kernels = [plan.plan["ebc"]["small"].compute_kernel for plan in (old, new, afresh)]
     assert kernels == ["dense", "dense", "fused"]
     saved = checkpoint_sums(before, old, 2, tmp_path / "state")

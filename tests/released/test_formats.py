@@ -16,6 +16,7 @@ from ilp_planner import (
     solve,
     verify_plan,
 )
+from ilp_planner.files.saved import FORMAT_VERSION
 from tests.support.samples import (
     FULL_PLAN,
     FULL_PROBLEM,
@@ -52,7 +53,8 @@ def test_a_file_of_any_version_loses_nothing_when_it_is_opened_and_saved(plan, p
     save_plan(load_plan(plan), tmp_path / plan.name)
     save_problem(load_problem(problem), tmp_path / problem.name)
     for path in (plan, problem):
-        assert holds(json.loads((tmp_path / path.name).read_text()), json.loads(path.read_text()))
+        old = {**json.loads(path.read_text()), "format_version": FORMAT_VERSION}
+        assert holds(json.loads((tmp_path / path.name).read_text()), old)
 
 
 def test_version_1_holds_rules_budgets_cache_factors_and_a_previous_plan():

@@ -126,6 +126,7 @@ def test_a_search_ends_at_a_stall_unless_a_narrower_gap_is_asked_for(monkeypatch
         stop.count(work)
 
     monkeypatch.setattr(Stage, "_run_round", idle_round)
+    monkeypatch.setattr(Stage, "gap", 0.05)
     done = {}
     for gap in (0.001, 0):
         search = Search(StoppingRule(10), SolverOptions(gap=gap))

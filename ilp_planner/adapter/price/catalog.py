@@ -8,12 +8,17 @@ from torchrec.distributed.planner.types import ShardingOption
 from torchrec.distributed.types import get_tensor_size_bytes
 
 from ilp_planner.adapter import compat, runtime
+from ilp_planner.adapter.avoided import Avoided, avoided_among
+from ilp_planner.adapter.price.buffers import own_batch_bytes, step_of
 from ilp_planner.adapter.price.cost_model import CostModel
 from ilp_planner.adapter.price.profiled import ProfiledCosts
 from ilp_planner.adapter.price.variants import Variant, offered_variants, with_cache_factor
+from ilp_planner.adapter.read.hardware import bandwidths_of
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.adapter.table_settings import CACHE_RESERVED_MEMORY, CACHE_SETS, settings_of
+from ilp_planner.problem.conditions import Conditions
 from ilp_planner.problem.data import OTHER_PATHS, Capacity, Option, Problem, Table
+from ilp_planner.problem.diff import Shardings, TableSharding
 from ilp_planner.problem.rules.placement import PlacementRules
 from ilp_planner.problem.settings import Objective
 
@@ -28,12 +33,14 @@ class Entry:
     Attributes:
         offers: For each option, the offer that it was made from.
         notes: Why other options were left out.
+        avoided: Says which of the options a problem leaves out too.
     """
 
     table: ModelTable
     options: tuple[Option, ...] = ()
     offers: tuple[ShardingOption, ...] = ()
     notes: tuple[str, ...] = ()
+    avoided: Avoided | None = None
 
     def offer_for(self, option: Option) -> ShardingOption:
         """Returns the offer that this option was made from, or else the nearest one to it."""
@@ -118,6 +125,7 @@ def extend(
                 options=options,
                 offers=entry.offers + tuple(offer for offer, _ in kept),
                 notes=tuple(dict.fromkeys((*entry.notes, *reasons))),
+                avoided=entry.avoided or avoided_among(catalog.model, table, options),
             )
         )
     return replace(catalog, entries=tuple(entries), shards_priced=shards_priced)
@@ -130,50 +138,107 @@ def _vet(table: ModelTable, option: Option, device: str) -> Option | str:
 
 
 def to_problem(
-    catalog: Catalog, objective: Objective, rules: PlacementRules, **others: Any
+    catalog: Catalog,
+    objective: Objective,
+    rules: PlacementRules,
+    previous: Shardings | None = None,
+    **others: Any,
 ) -> Problem:
-    """`others` are fields of the problem that a catalog does not know."""
+    """A table may go on being trained as it was under `previous`.
+
+    `others` are fields of the problem that a catalog does not know.
+    """
     model, costs = catalog.model, catalog.cost_model
+    host = compat.host_size(model.topology)
     towers, order = runtime.tower_rules(model.tables)
+    hosts = model.topology.world_size // host
+    shared: dict[Hashable, tuple[Option, ...]] = {}
+    tables, covers = [], ", and ".join(catalog.covers)
+    for entry in catalog.entries:
+        reasons = reasons_to_avoid(model, entry, (previous or {}).get(entry.table.facts.key))
+        kept = tuple(o for o, reason in zip(entry.options, reasons, strict=True) if not reason)
+        kept = shared.setdefault(tuple(map(id, kept)), kept)
+        tables.append(_table(entry, kept, tuple(dict.fromkeys(filter(None, reasons)))))
+    if model.keep_training and any(table.optimizer.declared for table in model.tables):
+        covers += ", where declared optimizers train as unsharded"
+    fields = {"conditions": conditions_of(model), **others}
     return Problem(
-        tables=tuple(map(_table, catalog.entries)),
+        tables=tuple(tables),
         ranks=_capacities(model),
-        ranks_per_host=compat.host_size(model.topology),
+        ranks_per_host=host,
         objective=objective,
         rules=replace(rules, same_host=(*rules.same_host, *towers)),
         host_order=tuple(order),
+        rising_hosts=tuple(runtime.towers_to_keep_apart(model.tables, order, hosts)),
         device=model.topology.compute_device,
         devices_per_node=model.topology.local_world_size,
-        reserved_share=model.reserved_share,
+        reserved_share=model.reserved.share,
         dense_parameters=model.dense_parameters,
         dense_bytes=model.dense_bytes,
-        search_space=", and ".join(catalog.covers),
+        search_space=covers,
         step_model=costs.pricer.model if isinstance(costs, ProfiledCosts) else None,
-        **others,
+        **fields,
+    )
+
+
+def freed_of_training(catalog: Catalog) -> Catalog:
+    """Returns the catalog as it is under `keep_training=False`, which changes no price."""
+    return replace(catalog, model=replace(catalog.model, keep_training=False))
+
+
+def reasons_to_avoid(
+    model: Model, entry: Entry, old: TableSharding | None = None
+) -> list[str | None]:
+    """Returns why a problem leaves out each of the table's options, or None where it does not."""
+    if (avoided := entry.avoided) is None:
+        return []
+    return [
+        avoided.kernels.get(option.kernel)
+        or (avoided.change(option, old) if model.keep_training else None)
+        for option in entry.options
+    ]
+
+
+def conditions_of(model: Model) -> Conditions:
+    with_sgd = (one.optimizer for one in model.tables if one.optimizer.name == "EXACT_SGD")
+    return Conditions(
+        model.batch_size,
+        bandwidths=bandwidths_of(model.topology),
+        reserved_for_ids=model.reserved.for_ids,
+        counts_peak=True,
+        reserved_for_dense=model.reserved.for_dense,
+        traced_batch_bytes=model.reserved.traced.batch_bytes,
+        recomputed=model.reserved.traced.recomputed,
+        declares_sgd=any(optimizer.declared for optimizer in with_sgd),
+        keep_training=model.keep_training,
     )
 
 
 def _capacities(model: Model) -> tuple[Capacity, ...]:
     """A reservation can leave a rank with less than nothing, which counts as no room."""
+    steps = [step_of(table, model) for table in model.tables if model.holds_own_batch]
+    own = own_batch_bytes(steps, model.reserved)
+    batch = (0, own) if model.topology.compute_device == "cpu" else (own, 0)
     ranks = []
     for whole, left in zip(model.topology.devices, model.available.devices, strict=True):
         hbm, ddr, ssd = (max(0, size) for size in compat.storage_bytes(left.storage))
         total_hbm, total_ddr, _ = compat.storage_bytes(whole.storage)
-        ranks.append(Capacity(hbm, ddr, ssd, max(0, total_hbm - hbm), max(0, total_ddr - ddr)))
+        reserved = max(0, total_hbm - hbm), max(0, total_ddr - ddr)
+        ranks.append(Capacity(hbm, ddr, ssd, *reserved, *batch))
     return tuple(ranks)
 
 
-def _table(entry: Entry) -> Table:
+def _table(entry: Entry, options: tuple[Option, ...], notes: tuple[str, ...]) -> Table:
     facts, offers = entry.table.facts, entry.table.offers
     rows, dim = facts.weight.shape
     return Table(
         name=facts.name,
-        options=entry.options,
+        options=options,
         module=facts.path,
         rows=rows,
         dim=dim,
         weight_bytes=get_tensor_size_bytes(facts.weight),
-        notes=entry.notes,
+        notes=entry.notes + notes,
         settings=_settings(entry.table) if offers else {},
         demand=entry.table.demand,
     )

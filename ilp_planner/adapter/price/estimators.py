@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from torchrec.distributed.planner.types import Shard, ShardingOption
 
@@ -15,7 +14,7 @@ from ilp_planner.adapter.price.variants import (
     Variant,
     with_cache_factor,
 )
-from ilp_planner.adapter.read.model import Model, ModelTable
+from ilp_planner.adapter.read.model import Memory, Model, ModelTable
 from ilp_planner.adapter.read.side_buffers import NO_SIDE_BUFFERS
 from ilp_planner.problem.data import LAYOUT_OF_TYPE, Option, Run
 from ilp_planner.problem.errors import InvalidInputError
@@ -64,10 +63,6 @@ class EnumeratorEstimators:
         offer.shards = [Shard(size, offset) for size, offset in boxes]
         return offer
 
-    @cached_property
-    def _corrects_storage(self) -> bool:
-        return compat.budgets_optimizer_state(self.model.enumerator)
-
     def _option(
         self, table: ModelTable, offer: ShardingOption, shards: Sequence[tuple[int, Shard]]
     ) -> Option:
@@ -79,7 +74,7 @@ class EnumeratorEstimators:
             factor = table.cache.default_factor if factor is None else factor
         runs: list[Run] = []
         split = [(count, *shard.size) for count, shard in shards]
-        corrects = self._corrects_storage and runtime.is_fused(kernel)
+        corrects = self.model.memory != Memory.KEPT and not kernel.startswith("quant")
         corrects = corrects and not runtime.is_placeholder(table, split)
         for count, shard in shards:
             if shard.perf is None or shard.storage is None:
@@ -88,15 +83,17 @@ class EnumeratorEstimators:
                     "estimate. Give the enumerator an estimator for each."
                 )
             rows, columns = shard.size
-            storage = compat.storage_bytes(shard.storage)
+            storage, buffers = compat.storage_bytes(shard.storage), 0
             if corrects:
                 size = rows, columns
-                storage = corrected_storage(storage, table, offer, size, factor, self.model)
-            if rows and table.side != NO_SIDE_BUFFERS:
+                storage, buffers = corrected_storage(
+                    storage, table, offer, size, factor, self.model
+                )
+            if corrects and rows and table.side != NO_SIDE_BUFFERS:
                 storage = with_side_buffers(storage, table, offer, rows, self.model)
             whole_cache = rows * line_bytes(table.cache, columns) if factor else 0
             times = compat.perf_times(shard.perf)
-            run = Run(count, rows, columns, *storage, *times, whole_cache)
+            run = Run(count, rows, columns, *storage, *times, whole_cache, buffer_bytes=buffers)
             if runs and runs[-1].rows == rows and replace(runs[-1], count=count) == run:
                 run = replace(run, count=runs.pop().count + count)
             runs.append(run)
@@ -149,6 +146,7 @@ class DefaultEstimators(EnumeratorEstimators):
         firsts = dict(zip(reversed(keys), reversed(variants), strict=True))
         offers = {key: self._unpriced_offer(variant) for key, variant in firsts.items()}
         if offers:
+            self.model.enumerator.constrain({table.facts.name: table.facts.constraint})
             self.model.enumerator.estimate_sizes(list(offers.values()))
         priced = {}
         for key, offer in offers.items():

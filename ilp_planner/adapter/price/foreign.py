@@ -11,11 +11,12 @@ from ilp_planner.adapter import runtime
 from ilp_planner.adapter.price.catalog import Catalog
 from ilp_planner.adapter.price.shared_caches import shared_cache_bytes
 from ilp_planner.adapter.price.variants import CACHING_KERNELS, Variant, split_of, with_cache_factor
-from ilp_planner.adapter.read.model import ModelTable
+from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
+from ilp_planner.adapter.training import change_of_training
 from ilp_planner.problem.budgets import Budget, with_budgets
 from ilp_planner.problem.checker import find_faults
-from ilp_planner.problem.data import LAYOUT_OF_TYPE, Option, Placement, Plan, Problem
+from ilp_planner.problem.data import LAYOUT_OF_TYPE, Option, Placement, Plan, Problem, choices_of
 from ilp_planner.problem.diff import TableSharding, shardings_of
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.layouts import shard_boxes
@@ -68,6 +69,8 @@ def price_shardings(
     for entry, table in zip(catalog.entries, problem.tables, strict=True):
         sharding = shardings[entry.table.facts.key]
         option, reasons = _price(catalog, entry.table.under(sharding.settings), sharding, problem)
+        if entry.avoided and (failure := entry.avoided.kernels.get(option.kernel)):
+            reasons.append(failure)
         faults += [f"table {table.full_name}: {reason}" for reason in reasons]
         same = [i for i, known in enumerate(table.options) if _outline(known) == _outline(option)]
         ranks = sharding.ranks or tuple(range(len(problem.ranks)))
@@ -87,18 +90,27 @@ def rate_as_given(
 ) -> Rating:
     """Rates the plan as it would run. Only a plan that we write keeps unlike caches apart."""
     rating = rate_plan(priced.problem, priced.plan, priced.faults, bound)
-    if priced.plan is None or isinstance(given, PlanResult):
+    if priced.plan is None:
+        return rating
+    rating = with_changes_of_training(rating, catalog.model, priced.problem, priced.plan)
+    if isinstance(given, PlanResult):
         return rating
     extras = shared_cache_bytes(catalog.model, shardings_of(given))
     loads = PlanLoads(priced.problem, priced.plan).rank_loads()
     used = [load.hbm_bytes + extra for load, extra in zip(loads, extras, strict=True)]
     faults = [
         "rank {} needs {} of HBM, and has {}, since its cached tables of different widths or load "
-        "factors share one cache".format(load.rank, *format_apart(size, rank.hbm_bytes))
+        "factors share one cache".format(load.rank, *format_apart(size, rank.storage[0]))
         for load, size, rank in zip(loads, used, priced.problem.ranks, strict=True)
-        if load.hbm_bytes <= rank.hbm_bytes < size
+        if load.hbm_bytes <= rank.storage[0] < size
     ]
     return dataclasses.replace(rating, peak_hbm_bytes=max(used), faults=(*rating.faults, *faults))
+
+
+def with_changes_of_training(rating: Rating, model: Model, problem: Problem, plan: Plan) -> Rating:
+    chosen = zip(model.tables, choices_of(problem, plan), strict=True)
+    names = (t.facts.full_name for t, (_, option, _) in chosen if change_of_training(t, option))
+    return dataclasses.replace(rating, changes_training=tuple(names))
 
 
 def _outline(option: Option) -> tuple[object, ...]:

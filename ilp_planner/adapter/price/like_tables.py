@@ -1,6 +1,6 @@
 """The cost model that asks the default estimators once for all tables that differ only in rows.
 
-A fused shard's times and buffers do not depend on its rows, and we count what it holds ourselves.
+A fused shard's times do not depend on its rows, and we count its memory ourselves.
 """
 
 from collections.abc import Hashable, Sequence
@@ -28,20 +28,11 @@ def torchrec_estimators(model: Model, space: SearchSpace) -> CostModel:
 
 
 @dataclass(frozen=True)
-class _Pattern:
-    """A priced option, and the HBM, the DDR and the times of a step on each of its shards."""
-
-    option: Option
-    buffers: tuple[int, int]
-    times: tuple[float, float, float, float, float, float]
-
-
-@dataclass(frozen=True)
 class LikeTables:
     """`patterns` has, for each kind of table, the first of each of its variants that was priced."""
 
     estimators: DefaultEstimators
-    patterns: dict[Hashable, dict[Hashable, _Pattern]] = field(default_factory=dict)
+    patterns: dict[Hashable, dict[Hashable, Option]] = field(default_factory=dict)
 
     def price_key(self, table: ModelTable) -> Hashable:
         return self.estimators.price_key(table)
@@ -61,25 +52,15 @@ class LikeTables:
             if n not in priced:
                 priced[n] = self._like(patterns[key], table, variants[n].split)
             elif key is not None:
-                patterns[key] = self._pattern(table, priced[n])
+                patterns[key] = priced[n]
         return Quote([priced[n] for n in range(len(variants))], shards)
 
-    def _held(self, table: ModelTable, option: Option, rows: int, columns: int) -> tuple[int, int]:
-        how = option.cache_factor, self.estimators.model
-        return held_bytes(table, option.kernel, (rows, columns), *how)
-
-    def _pattern(self, table: ModelTable, option: Option) -> _Pattern:
-        run = option.runs[0]
-        hbm, ddr = self._held(table, option, run.rows, run.columns)
-        return _Pattern(option, (run.hbm_bytes - hbm, run.ddr_bytes - ddr), run.times)
-
-    def _like(self, pattern: _Pattern, table: ModelTable, split: Split) -> Option:
-        option, runs = pattern.option, []
+    def _like(self, option: Option, table: ModelTable, split: Split) -> Option:
+        device, runs = self.estimators.model.topology.compute_device, []
         for count, rows, columns in split:
-            hbm, ddr = self._held(table, option, rows, columns)
-            storage = hbm + pattern.buffers[0], ddr + pattern.buffers[1], 0
+            held = held_bytes(table, option.kernel, (rows, columns), option.cache_factor, device)
             whole_cache = rows * line_bytes(table.cache, columns) if option.cache_factor else 0
-            runs.append(Run(count, rows, columns, *storage, *pattern.times, whole_cache))
+            runs.append(Run(count, rows, columns, *held, 0, *option.runs[0].times, whole_cache))
         factor = option.cache_factor, option.states_cache_factor
         return Option(option.sharding_type, option.kernel, option.layout, tuple(runs), *factor)
 
@@ -97,7 +78,7 @@ def _follows_patterns(table: ModelTable) -> bool:
 
 
 def _key(variant: Variant) -> Hashable:
-    """Returns None if the variant must be priced afresh. An empty shard has no buffers."""
+    """Returns None if the variant must be priced afresh. An empty shard has other times."""
     offer, split = variant.offer, variant.split
     width = split[0][2]
     if offer.compute_kernel not in _KERNELS or not all(r and c == width for _, r, c in split):

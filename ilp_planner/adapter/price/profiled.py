@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from ilp_planner.adapter import compat
+from ilp_planner.adapter.price.buffers import with_buffers
 from ilp_planner.adapter.price.cost_model import CostModel, Quote
 from ilp_planner.adapter.price.variants import Variant
 from ilp_planner.adapter.price.with_traffic import with_traffic
@@ -32,8 +33,8 @@ class ProfiledCosts:
 
 
 def profiled(estimators: CostModel, model: Model, profile: MachineProfile | None) -> CostModel:
-    """Returns the estimators under the model's traffic, and with the profile if there is one."""
-    estimators = with_traffic(estimators, model)
+    """Returns the estimators under the model's traffic, with a step's buffers, and any profile."""
+    estimators = with_buffers(with_traffic(estimators, model), model)
     if profile is None:
         return estimators
     pricer = StepPricer(profile, model.topology.world_size, compat.host_size(model.topology))

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
-from ilp_planner.adapter import runtime
 from ilp_planner.adapter.price.storage import CACHED, cache_bytes
+from ilp_planner.adapter.read.kernels import kernel_group
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.adapter.read.tables import TableKey
 from ilp_planner.problem.diff import TableSharding
@@ -25,7 +25,7 @@ def shared_cache_bytes(model: Model, shardings: Mapping[TableKey, TableSharding]
         cache = table.cache
         if sharding.settings and sharding.settings.reserved_memory is not None:
             cache = replace(cache, reserved_memory=sharding.settings.reserved_memory)
-        settings = table.facts.collection, runtime.kernel_group(table.facts), cache
+        settings = table.facts.collection, kernel_group(table.facts), cache
         for rank, (rows, columns) in zip(sharding.ranks, sharding.sizes, strict=True):
             # TorchRec itself keeps widths apart under the prefetch pipeline.
             width = columns if table.cache.is_prefetched else None

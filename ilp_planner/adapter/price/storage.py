@@ -9,7 +9,7 @@ from torchrec.distributed.types import get_tensor_size_bytes
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.kernels import CacheSettings
-from ilp_planner.adapter.read.model import Model, ModelTable
+from ilp_planner.adapter.read.model import Memory, Model, ModelTable
 
 CACHED = "fused_uvm_caching"
 _OFFLOADED = ("fused_uvm", CACHED)
@@ -48,39 +48,26 @@ def allocated_bytes(
     return rows * (columns * in_hbm + state.bytes_per_row) + cache, rows * columns * in_ddr
 
 
-def keeps_torchrecs_count(model: Model, table: ModelTable) -> bool:
-    """Whether the table's offloaded shards are priced with `_state_that_torchrec_expects`."""
-    if model.exact_state or table.optimizer.enforce_hbm or not table.optimizer.budgeted:
-        return False
-    return any(offer.compute_kernel in _OFFLOADED for offer in table.offers)
+def replica_bytes(table: ModelTable, size: tuple[int, int]) -> int:
+    """Returns the most that a shard of the dense kernel takes, in the backward pass or after it.
 
-
-def _state_that_torchrec_expects(
-    table: ModelTable, size: tuple[int, int], factor: float | None
-) -> tuple[int, int]:
-    """Returns the HBM and the DDR that an offloaded shard keeps free beyond what it allocates.
-
-    TorchRec counts an optimizer that is declared on the weights wherever those are, the cache
-    included. That much is kept, so that a plan fits by its partitioner and its statistics too.
+    The weights, DDP's bucket and the dense optimizer's state stay. The backward pass adds a fresh
+    gradient in fp32, and a cast of it. An optimizer with state then makes up to two temporaries.
     """
-    (rows, columns), state = size, table.optimizer
-    expected = rows * columns * table.facts.weight.element_size() * state.budgeted
-    in_hbm, in_ddr = rows * state.bytes_per_row, rows * columns * state.bytes_per_element
-    cached = math.ceil(expected * (factor or 0))
-    return max(0, cached - in_hbm), max(0, math.ceil(expected) - in_ddr)
+    each = table.facts.element_bytes
+    gradient, temporaries = 4 + (each if each != 4 else 0), 2 * each if table.dense_states else 0
+    return math.prod(size) * (each * (2 + table.dense_states) + max(gradient, temporaries))
 
 
 def held_bytes(
-    table: ModelTable, kernel: str, size: tuple[int, int], factor: float | None, model: Model
+    table: ModelTable, kernel: str, size: tuple[int, int], factor: float | None, device: str
 ) -> tuple[int, int]:
-    """Returns the HBM and the DDR that are planned for a fused shard, without a step's buffers."""
-    hbm, ddr = allocated_bytes(table, kernel, size, factor)
-    if model.topology.compute_device == "cpu":
-        return 0, hbm + ddr
-    if kernel in _OFFLOADED and keeps_torchrecs_count(model, table):
-        spare_hbm, spare_ddr = _state_that_torchrec_expects(table, size, factor)
-        return hbm + spare_hbm, ddr + spare_ddr
-    return hbm, ddr
+    """Returns the HBM and the DDR of a shard in training, without a step's buffers."""
+    if kernel == "dense":
+        hbm, ddr = replica_bytes(table, size), 0
+    else:
+        hbm, ddr = allocated_bytes(table, kernel, size, factor)
+    return (0, hbm + ddr) if device == "cpu" else (hbm, ddr)
 
 
 def corrected_storage(
@@ -90,26 +77,37 @@ def corrected_storage(
     size: tuple[int, int],
     factor: float | None,
     model: Model,
-) -> tuple[int, int, int]:
-    """Returns a fused shard's HBM, DDR and SSD. A step's buffers stay as they were priced."""
-    (hbm, ddr, ssd), kernel, weight = priced, offer.compute_kernel, table.facts.weight
+) -> tuple[tuple[int, int, int], int]:
+    """Returns a shard's HBM, DDR and SSD, and the part on its device that stands for buffers.
+
+    That part is what the model's `memory` keeps of the estimators' own figure.
+    """
+    kernel, device = offer.compute_kernel, model.topology.compute_device
+    held = held_bytes(table, kernel, size, factor, device)
+    if kernel == "key_value":  # Its HBM is the cache that the user has sized.
+        counted_ssd = _counted_by_torchrec(table, offer, size, "cuda")[0]
+        return (*priced[:2], max(0, priced[2] - counted_ssd) + sum(held) if priced[2] else 0), 0
+    if model.memory == Memory.REPLACED:
+        return (*held, 0), 0
+    counted = _counted_by_torchrec(table, offer, size, device)
+    if model.memory == Memory.AS_FLOOR:
+        counted = min(counted[0], held[0]), min(counted[1], held[1])
+    hbm, ddr = (max(0, given - part) for given, part in zip(priced, counted, strict=False))
+    return (held[0] + hbm, held[1] + ddr, priced[2]), ddr if device == "cpu" else hbm
+
+
+def _counted_by_torchrec(
+    table: ModelTable, offer: ShardingOption, size: tuple[int, int], device: str
+) -> tuple[int, int]:
+    """Returns the HBM and the DDR that TorchRec counts for a shard's weights, state and cache."""
+    weight, kernel = table.facts.weight, offer.compute_kernel
     table_bytes = get_tensor_size_bytes(weight)
-    counted = compat.counted_bytes(table_bytes, weight, size, None)
-    real_hbm, real_ddr = held_bytes(table, kernel, size, factor, model)
-    if kernel == "key_value":
-        return hbm, ddr, max(0, ssd - counted) + real_hbm + real_ddr if ssd else 0
-    if model.topology.compute_device == "cpu":
-        return hbm, max(0, ddr - counted) + real_ddr, ssd
-    if kernel not in _OFFLOADED:
-        return max(0, hbm - counted) + real_hbm, ddr + real_ddr, ssd
-    counted_hbm = 0
-    if kernel == CACHED:
-        sharders_own = (getattr(table.facts.sharder, "fused_params", None) or {}).get(
-            "cache_load_factor"
-        )
-        share = offer.cache_load_factor or sharders_own or UVM_CACHING_RATIO
-        counted_hbm = compat.counted_bytes(round(table_bytes * share), weight, size, share)
-    return max(0, hbm - counted_hbm) + real_hbm, max(0, ddr - counted) + real_ddr, ssd
+    whole = compat.counted_bytes(table_bytes, weight, size, None)
+    if kernel != CACHED:
+        return (0, whole) if device == "cpu" or kernel in _OFFLOADED else (whole, 0)
+    sharders_own = getattr(table.facts.sharder, "fused_params", None) or {}
+    share = offer.cache_load_factor or sharders_own.get("cache_load_factor") or UVM_CACHING_RATIO
+    return compat.counted_bytes(round(table_bytes * share), weight, size, share), whole
 
 
 def with_side_buffers(

@@ -12,16 +12,12 @@ from ilp_planner.adapter.price.variants import (
     split_of_option,
     torchrec_split,
 )
+from ilp_planner.adapter.read.exchange import LEAST_BALANCING_WIDTH, LEAST_WIDTH
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
 from ilp_planner.problem.data import Plan, Problem, choices_of
 from ilp_planner.problem.goals import MAX_RANK, STEP_TIME
 from ilp_planner.problem.settings import Objective
-
-LEAST_WIDTH = 32
-"""No narrower column shard is offered, unless the table's `min_partition` allows it."""
-LEAST_BALANCING_WIDTH = 16
-"""The same for a table whose row shards would be uneven."""
 
 Factors = Mapping[TableKey, Collection[float]]
 """The cache load factors to offer each table."""

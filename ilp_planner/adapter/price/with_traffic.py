@@ -1,7 +1,7 @@
 """The cost model that prices each shard for the ids that it really gets.
 
-TorchRec's times and buffers grow in a straight line with the ids. So the estimators are asked
-again with more ids, and that line gives the price at any number.
+TorchRec's times, and what it counts for ids, grow in a straight line with the ids. So the
+estimators are asked again with more ids, and that line gives the price at any number.
 """
 
 import math
@@ -103,6 +103,7 @@ def _repriced(
         run,
         hbm_bytes=math.ceil(at("hbm_bytes", skew * sent * peak)),
         ddr_bytes=math.ceil(at("ddr_bytes", skew * sent * peak)),
+        buffer_bytes=math.ceil(at("buffer_bytes", skew * sent * peak)),
         prefetch_ms=run.prefetch_ms * skew,
         input_dist_ms=run.input_dist_ms * skew * sent,
         **{name: float(at(name, skew * sent)) for name in _TIMES},  # type: ignore[arg-type]

@@ -116,3 +116,12 @@ def each_batch(batches: Any) -> Iterable[Any]:
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     )
     return [batches] if is_single else batches
+
+
+def has_variable_sizes(features: KeyedJaggedTensor) -> bool:
+    """Whether its features come with batch sizes of their own."""
+    return bool(features.variable_stride_per_key() or features.inverse_indices_or_none())
+
+
+def has_int64_lengths(features: KeyedJaggedTensor) -> bool:
+    return features.lengths().dtype == torch.int64

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from torchrec.distributed.types import CacheParams
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.hardware import bandwidth_arguments
 from ilp_planner.adapter.read.optimizers import optimizer_state
-from ilp_planner.adapter.read.tables import find_tables
+from ilp_planner.adapter.read.tables import TableFacts, TableKey
 from ilp_planner.costs.devices import Device
 from ilp_planner.files.tablelist import TableSpec
 from ilp_planner.problem.data import device_tier
@@ -52,13 +52,16 @@ def declare_optimizer(weight: Any, name: str) -> None:
     compat.declare_optimizer_class(weight, OPTIMIZER_CLASSES[name])
 
 
-def declare_missing_optimizers(module: nn.Module, sharders: Sequence[Any], name: str) -> int:
-    """Gives this optimizer to each table that has none, and returns how many those were."""
-    tables = find_tables(module, sharders, {}).values()
-    missing = [table for table in tables if not optimizer_state(table).declared]
-    for table in missing:
-        declare_optimizer(table.weight, name)
-    return len(missing)
+def declare_missing_optimizers(
+    tables: Iterable[TableFacts], name_for: Callable[[TableKey], str | None]
+) -> int:
+    """Gives the tables without an optimizer one that is named, and returns how many still lack."""
+    lacking = 0
+    for table in (table for table in tables if not optimizer_state(table).is_named):
+        if name := name_for(table.key):
+            declare_optimizer(table.weight, name)
+        lacking += not name
+    return lacking
 
 
 def build_model(tables: Iterable[TableSpec]) -> tuple[nn.Module, dict[str, ParameterConstraints]]:

@@ -1,12 +1,12 @@
 """Reads what one rank's batch asks of a table, which is what a profile prices."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
 from torchrec.distributed.planner.constants import POOLING_FACTOR
-from torchrec.distributed.planner.types import ShardingOption
+from torchrec.distributed.planner.types import ParameterConstraints, ShardingOption
 from torchrec.distributed.types import CommOp
 
 from ilp_planner.adapter import compat
@@ -14,10 +14,17 @@ from ilp_planner.adapter.read.kernels import kernel_arguments
 from ilp_planner.adapter.read.optimizers import OptimizerState
 from ilp_planner.adapter.read.tables import Constraints, TableFacts
 from ilp_planner.problem.step import Demand
-from ilp_planner.problem.traffic import TableTraffic
+from ilp_planner.problem.traffic import NO_TRAFFIC, TableTraffic
 
 Traffic = Mapping[str, TableTraffic]
 """Each table's traffic, under its name or its full name."""
+
+
+@dataclass(eq=False)
+class MeasuredConstraints(ParameterConstraints):
+    """A constraint from sample batches, which also says whether their lengths are in int64."""
+
+    int64_lengths: bool = False
 
 
 def demand_of(
@@ -63,25 +70,27 @@ def demand_of(
 
 
 def traffic_of(table: TableFacts, traffic: Traffic) -> TableTraffic:
-    names = table.full_name, f"{table.collection}.{table.name}", table.name
-    return next((traffic[name] for name in names if name in traffic), TableTraffic())
+    return next((traffic[name] for name in table.names if name in traffic), NO_TRAFFIC)
+
+
+def with_variable_batches(tables: Sequence[TableFacts], traffic: Traffic) -> list[TableFacts]:
+    """Variable batch sizes that a table's traffic shows count as declared, for its whole module."""
+    paths = {table.path for table in tables if traffic_of(table, traffic).variable_batches}
+    return [replace(t, variable_batches=True) if t.path in paths else t for t in tables]
 
 
 def measured_pooling(
     tables: Iterable[TableFacts], traffic: Traffic, batch_size: int
 ) -> Constraints:
-    """Returns new constraints for the tables that have pooling factors only in their traffic.
-
-    Tables of one name share a constraint, so the busier one stands for both.
-    """
+    """Returns new constraints for the tables that have pooling factors only in their traffic."""
     found = {}
-    for table in sorted(tables, key=lambda table: sum(traffic_of(table, traffic).pooling_factors)):
+    for table in tables:
         given, factors = table.constraint, list(traffic_of(table, traffic).pooling_factors)
         if factors and given.pooling_factors == [POOLING_FACTOR]:
             if given.batch_sizes or given.num_poolings:  # Like its factors, these have one value.
                 bags = (given.batch_sizes or [batch_size])[0] * (given.num_poolings or [1])[0]
                 factors = [sum(factors) * batch_size / bags if bags else 0.0]
-            found[table.name] = replace(given, pooling_factors=factors)
+            found[table.full_name] = replace(given, pooling_factors=factors)
     return found
 
 

@@ -1,5 +1,6 @@
 """Reads the topology of a running job from its process group and its devices."""
 
+import copy
 import socket
 import warnings
 from collections import Counter
@@ -16,6 +17,7 @@ from ilp_planner.costs.devices import Device, device_named
 from ilp_planner.problem.conditions import BANDWIDTHS
 from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
 from ilp_planner.problem.validation import require_number
+from ilp_planner.problem.wording import format_apart
 
 _BANDWIDTHS = {
     "hbm_mem_bw": "hbm_bandwidth",
@@ -85,6 +87,50 @@ def detect_topology(
     return Topology(len(hosts), kind, **{**arguments, **overrides})
 
 
+def device_bytes_in_job(topology: Topology) -> int | None:
+    """Returns the memory of this rank's accelerator, if it has one of the topology's kind."""
+    kind = topology.compute_device
+    runtime = getattr(torch, kind, None) if kind in ("cuda", "npu") else None
+    return _device_bytes(kind) if runtime and runtime.is_available() else None
+
+
+def within_devices(topology: Topology, by_rank: Sequence[int | None] = ()) -> Topology:
+    """Returns the topology with no more HBM than the job's devices have, and warns of a change.
+
+    Without each rank's size, this rank's stands for all, if the topology is even and for this job.
+    """
+    claimed = [device.storage.hbm for device in topology.devices]
+    if not by_rank and dist.is_initialized() and len(set(claimed)) == 1:
+        is_this_job = dist.get_world_size() % topology.world_size == 0
+        by_rank = [device_bytes_in_job(topology)] if is_this_job else ()
+    if len(by_rank) != len(claimed):
+        by_rank = [min(filter(None, by_rank), default=None)] * len(claimed)
+    real = [min(size, own or size) for size, own in zip(claimed, by_rank, strict=True)]
+    if real == claimed:
+        return topology
+    rank = next(rank for rank, size in enumerate(real) if size < claimed[rank])
+    warnings.warn(
+        "The topology gives rank {} {} of HBM, and its device has {}, so the plan is for the "
+        "devices' own memory. detect_topology() reads that.".format(
+            rank, *format_apart(claimed[rank], real[rank])
+        ),
+        PlanningWarning,
+        stacklevel=4,
+    )
+    topology = copy.deepcopy(topology)
+    for device, size in zip(topology.devices, real, strict=True):
+        device.storage.hbm = size
+    return topology
+
+
+def device_bytes_by_rank(topology: Topology, pg: dist.ProcessGroup) -> list[int | None]:
+    """Every rank of the group calls this."""
+    sizes = [device_bytes_in_job(topology)] * pg.size()
+    if pg.size() > 1:
+        dist.all_gather_object(sizes, sizes[0], group=pg)
+    return sizes
+
+
 def device_kind(backend: str) -> str:
     """A backend that serves any device, or none that was named, goes with the accelerator."""
     if "hccl" in backend:
@@ -121,7 +167,7 @@ def _warn_if_hosts_span_machines(names: Sequence[str], local: int) -> None:
 def _device_bytes(kind: str) -> int:
     if kind == "cpu":
         return 0
-    if kind == "npu":
+    if kind == "npu" and not hasattr(torch, kind):
         try:
             import torch_npu  # noqa: F401
         except ImportError as error:

@@ -10,6 +10,7 @@ from torchrec.distributed.planner.types import PlannerError, Topology
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.demand import Traffic
+from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
 from ilp_planner.adapter.read.tables import Constraints
 from ilp_planner.problem.replicas import Replicas
 
@@ -22,7 +23,8 @@ class ModelInputs:
         enumerator: The user's own, or None for TorchRec's default.
         ascend_range: Keep to what Rec SDK Torch documents.
         device: The kind of device that runs the plan, if it is priced as another kind.
-        exact_state: Never keep room for the optimizer state that TorchRec expects in a cache.
+        keep_training: Offer no option that changes what a declared optimizer learns.
+        dense_optimizer: What trains the replicated tables, if that is known.
         traffic: What the ids of some tables are like.
         index_dedup: Price sequence tables as if their sharder had `use_index_dedup`.
         replicas, job: They are given if `topology` is one sharding group of that larger one.
@@ -37,7 +39,8 @@ class ModelInputs:
     enumerator: Any = None
     ascend_range: bool = False
     device: str | None = None
-    exact_state: bool = False
+    keep_training: bool = True
+    dense_optimizer: DenseOptimizer | None = None
     traffic: Traffic = field(default_factory=dict)
     index_dedup: bool = False
     replicas: Replicas | None = None

@@ -69,3 +69,20 @@ def cache_settings(table: TableFacts, cache_params: Any) -> CacheSettings:
         sets=max(0, int(given.get("cache_sets") or 0)),
         reserved_memory=float(given.get("cache_reserved_memory") or 0),
     )
+
+
+def kernel_group(table: TableFacts) -> str:
+    """Describes the settings by which the runtime groups a rank's tables into kernels."""
+    constraint, (classes, own) = table.constraint, compat.declared_optimizers(table.weight)
+    parts = [
+        *(getattr(table.config, name, None) for name in ("data_type", "pooling", "need_pos")),
+        *(kind.__name__ for kind in classes),
+        *(f"{name}={value}" for name, value in sorted(own.items())),
+        *(constraint.bounds_check_mode, constraint.output_dtype),
+        *(
+            f"{name}={getattr(constraint, name)}"
+            for name in ("enforce_hbm", "stochastic_rounding")
+            if getattr(constraint, name) is not None
+        ),
+    ]
+    return ", ".join(str(part) for part in parts if part)

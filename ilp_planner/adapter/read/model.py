@@ -1,8 +1,9 @@
 """The first step of the pipeline, which reads a model's tables and what is offered for each."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,16 +11,25 @@ from torchrec.distributed.planner.types import ShardingOption, Topology
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read import ascend, validation
-from ilp_planner.adapter.read.demand import Traffic, demand_of, measured_pooling
+from ilp_planner.adapter.read.demand import (
+    Traffic,
+    demand_of,
+    measured_pooling,
+    with_variable_batches,
+)
+from ilp_planner.adapter.read.dense_optimizer import ADAM_STATES, state_count
+from ilp_planner.adapter.read.exchange import Exchange, choices_among, exchanges_of
 from ilp_planner.adapter.read.inputs import ModelInputs, after_reservation
 from ilp_planner.adapter.read.kernels import CacheSettings, cache_settings
 from ilp_planner.adapter.read.offers import list_offers
 from ilp_planner.adapter.read.optimizers import OptimizerState, optimizer_state
+from ilp_planner.adapter.read.reserved import Reserved, reserved_by
 from ilp_planner.adapter.read.side_buffers import SideBuffers, side_buffers
 from ilp_planner.adapter.read.tables import (
     TableFacts,
     TableKey,
     collections_in,
+    constraints_by_name,
     dense_size,
     find_tables,
     tables_of_options,
@@ -34,6 +44,17 @@ _TYPE_ORDER = {kind: position for position, kind in enumerate(LAYOUT_OF_TYPE)}
 NO_DEMAND = Demand(batch_size=0, ids=0, bags=0)
 
 
+class Memory(Enum):
+    """What becomes of the figures for memory that the offers are given by TorchRec's estimators."""
+
+    REPLACED = "They are the default ones, and a step's peak takes their place."
+    WITH_SURPLUS = (
+        "What a user's estimator counts beyond weights and state is the least of buffers."
+    )
+    AS_FLOOR = "A stock partitioner goes by them, so no shard counts as less."
+    KEPT = "They are for inference, a user's own from scratch, or a step's peak already."
+
+
 @dataclass(frozen=True)
 class ModelTable:
     """A table, its optimizer, its cache, and the enumerator's offers that this cluster can hold.
@@ -41,6 +62,9 @@ class ModelTable:
     Attributes:
         notes: Why some offers were left out.
         in_pods: The cluster's hosts are pods of several machines.
+        ranks: The number of ranks that it is sharded over.
+        is_copied: Several sharding groups each hold it.
+        dense_states: The tensors of its size that the dense optimizer keeps, if it is replicated.
     """
 
     facts: TableFacts
@@ -50,10 +74,18 @@ class ModelTable:
     notes: tuple[str, ...] = ()
     in_pods: bool = False
     demand: Demand = NO_DEMAND
+    exchange: Exchange = field(default_factory=Exchange)
+    ranks: int = 1
+    is_copied: bool = False
+    dense_states: int = ADAM_STATES
 
     @cached_property
     def side(self) -> SideBuffers:
         return side_buffers(self.facts)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(offer.compute_kernel.startswith("quant") for offer in self.offers)
 
     @property
     def could_dedup(self) -> bool:
@@ -84,7 +116,7 @@ class Model:
         available: The topology, less what the storage reservation sets aside.
         enumerator: What made the offers. A partitioner is not told, and has None.
         device: The kind of device whose runtime must take the plan.
-        reserved_share: The share of each device that the reservation sets aside.
+        holds_own_batch: Each rank's own batch is yet to come off `available`.
     """
 
     facts: Mapping[TableKey, TableFacts]
@@ -93,11 +125,13 @@ class Model:
     available: Topology
     enumerator: Any
     device: str
-    reserved_share: float = 0.0
+    batch_size: int
+    memory: Memory
+    keep_training: bool
+    holds_own_batch: bool = True
+    reserved: Reserved = field(default_factory=Reserved)
     dense_parameters: int = 0
     dense_bytes: int = 0
-    exact_state: bool = False
-    reserved_for_ids: int = 0
 
     @property
     def offers_are_priced(self) -> bool:
@@ -116,52 +150,101 @@ def read_model(inputs: ModelInputs, check_time: Callable[[int], None] | None = N
     facts = find_tables(inputs.module, inputs.sharders, inputs.constraints)
     check = partial(check_time, len(facts)) if check_time and not inputs.enumerator else _go_on
     validation.check_tables(facts, topology.compute_device)
+    validation.check_constraint_names(inputs.constraints, facts.values())
+    validation.check_enumerator_constraints(inputs.enumerator, facts.values())
     listed = collections_in(inputs.module) if inputs.traffic else ()
     others = [(path, config.name) for path, configs, _ in listed for config in configs]
     validation.check_traffic(inputs.traffic, facts, others)
     measured = measured_pooling(facts.values(), inputs.traffic, inputs.batch_size)
     if measured and inputs.enumerator is None:
-        inputs = replace(inputs, constraints={**inputs.constraints, **measured})
-        facts = find_tables(inputs.module, inputs.sharders, inputs.constraints)
-    available = after_reservation(inputs)
-    enumerator = inputs.enumerator or compat.ListingEnumerator(
-        topology, inputs.batch_size, inputs.constraints
-    )
+        facts = find_tables(inputs.module, inputs.sharders, {**inputs.constraints, **measured})
+    by_name = constraints_by_name(facts.values())
+    available = after_reservation(replace(inputs, constraints=by_name))
+    enumerator = inputs.enumerator or compat.ListingEnumerator(topology, inputs.batch_size, by_name)
     repeated = {path for table in facts.values() for path in table.other_paths}
     offers = list_offers(enumerator, inputs, facts.values(), check)
     offers = [offer for offer in offers if offer.path not in repeated]
     if inputs.ascend_range:
         offers = ascend.in_range(offers, facts.values())
-    tables, share = (
-        _with_offers(facts, offers, topology, inputs.traffic, inputs.index_dedup, check),
-        compat.reserved_share(inputs.reservation),
+    reserved = reserved_by(inputs.reservation)
+    tables = _with_offers(
+        facts,
+        offers,
+        topology,
+        inputs.traffic,
+        inputs.index_dedup,
+        check,
+        is_copied=bool(inputs.replicas and inputs.replicas.count > 1),
+        dense_states=state_count(inputs.dense_optimizer or reserved.traced.optimizer),
     )
-    dense, device = dense_size(inputs.module, facts), inputs.device or topology.compute_device
-    model = Model(facts, tables, topology, available, enumerator, device, share, *dense)
-    for_ids = compat.reserved_for_ids(inputs.reservation)
-    return replace(model, exact_state=inputs.exact_state, reserved_for_ids=for_ids)
+    memory = _memory_under(inputs.enumerator)
+    return Model(
+        facts,
+        tables,
+        topology,
+        available,
+        enumerator,
+        inputs.device or topology.compute_device,
+        int(inputs.batch_size),
+        memory,
+        inputs.keep_training,
+        memory != Memory.KEPT,
+        reserved,
+        *dense_size(inputs.module, facts),
+    )
+
+
+def _memory_under(enumerator: Any) -> Memory:
+    if not compat.estimates_training(enumerator):
+        return Memory.KEPT
+    is_default = enumerator is None or compat.has_default_estimators(enumerator)
+    return Memory.REPLACED if is_default else Memory.WITH_SURPLUS
 
 
 def read_offers(
-    offers: Sequence[ShardingOption], enumerator: Any, available: Topology, traffic: Traffic
+    offers: Sequence[ShardingOption],
+    enumerator: Any,
+    available: Topology,
+    traffic: Traffic,
+    keep_training: bool,
 ) -> Model:
     """Reads the model as a proposer or a partitioner sees it, which is only through its offers."""
     facts = tables_of_options(offers, enumerator)
     validation.check_topology(available, reserved=True)
     validation.check_tables(facts, available.compute_device)
     validation.check_traffic(traffic, facts)
-    tables = _with_offers(facts, offers, available, traffic)
-    return Model(facts, tables, available, available, enumerator, available.compute_device)
+    constraints = compat.enumerator_state(enumerator).constraints
+    validation.check_constraint_names(constraints, facts.values())
+    validation.check_enumerator_constraints(enumerator, facts.values())
+    memory = _memory_under(enumerator)
+    return Model(
+        facts,
+        _with_offers(facts, offers, available, traffic),
+        available,
+        available,
+        enumerator,
+        available.compute_device,
+        _batch_size(offers),
+        memory,
+        keep_training,
+        memory != Memory.KEPT,
+    )
+
+
+def _batch_size(offers: Sequence[ShardingOption]) -> int:
+    return max(1, int(offers[0].batch_size)) if offers else 1
 
 
 def _with_offers(
     facts: Mapping[TableKey, TableFacts],
-    offers: Iterable[ShardingOption],
+    offers: Sequence[ShardingOption],
     topology: Topology,
     traffic: Traffic,
     index_dedup: bool = False,
     check_time: Callable[[], None] = _go_on,
+    **others: Any,
 ) -> tuple[ModelTable, ...]:
+    """`others` are fields that all of the tables get."""
     by_table = defaultdict(list)
     # TorchRec 1.8 orders a table's offers by their hashes, which differ between processes.
     for offer in sorted(offers, key=_offer_order):
@@ -170,18 +253,30 @@ def _with_offers(
         raise InvalidInputError(
             f"The enumerator offers {format_list(stray)}, which no given sharder shards."
         )
+    listed = with_variable_batches([facts[key] for key in facts if key in by_table], traffic)
+    choices = [(table, choices_among(table, by_table[table.key])) for table in listed]
+    exchanges = exchanges_of(choices, _batch_size(offers))
     tables, in_pods = [], compat.host_size(topology) > topology.local_world_size
-    for key, table in facts.items():
+    for table in listed:
         check_time()
-        if offered := by_table.get(key):
-            reasons = [_why_unusable(offer, topology) for offer in offered]
-            usable = tuple(o for o, reason in zip(offered, reasons, strict=True) if not reason)
-            notes = tuple(dict.fromkeys(filter(None, reasons)))
-            cached = next((o for o in offered if "caching" in o.compute_kernel), offered[0])
-            cache = cache_settings(table, cached.cache_params)
-            optimizer = optimizer_state(table)
-            demand = demand_of(table, offered[0], optimizer, traffic, index_dedup)
-            tables.append(ModelTable(table, optimizer, cache, usable, notes, in_pods, demand))
+        offered = by_table[table.key]
+        reasons = [_why_unusable(offer, topology) for offer in offered]
+        cached = next((o for o in offered if "caching" in o.compute_kernel), offered[0])
+        optimizer = optimizer_state(table)
+        tables.append(
+            ModelTable(
+                table,
+                optimizer,
+                cache_settings(table, cached.cache_params),
+                tuple(o for o, reason in zip(offered, reasons, strict=True) if not reason),
+                tuple(dict.fromkeys(filter(None, reasons))),
+                in_pods,
+                demand_of(table, offered[0], optimizer, traffic, index_dedup),
+                exchanges[table.key],
+                topology.world_size,
+                **others,
+            )
+        )
     return tuple(tables)
 
 

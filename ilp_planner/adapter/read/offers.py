@@ -1,15 +1,16 @@
 """Asks the enumerator what it offers. An offer is one of TorchRec's `ShardingOption`s."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
+from torch import nn
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel
 from torchrec.distributed.planner.types import ShardingOption
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.inputs import ModelInputs
-from ilp_planner.adapter.read.tables import TableFacts
+from ilp_planner.adapter.read.tables import Constraints, TableFacts, constraints_by_name
 from ilp_planner.problem.errors import InvalidInputError, NoPlanError
 from ilp_planner.problem.wording import format_list, plural
 
@@ -17,14 +18,18 @@ from ilp_planner.problem.wording import format_list, plural
 def list_offers(
     enumerator: Any,
     inputs: ModelInputs,
-    tables: Iterable[TableFacts],
+    tables: Collection[TableFacts],
     check_time: Callable[[], None],
 ) -> list[ShardingOption]:
     """Runs the enumerator, and explains why if a constraint leaves a table with no offer."""
     try:
         if isinstance(enumerator, compat.ListingEnumerator):
             check = partial(_check_buckets, inputs.topology.world_size)
-            return enumerator.list_options(inputs.module, inputs.sharders, check, check_time)
+            offers = []
+            for part, constraints in _parts(inputs.module, tables):
+                enumerator.constrain(constraints)
+                offers += enumerator.list_options(part, inputs.sharders, check, check_time)
+            return offers
         return list(enumerator.enumerate(inputs.module, list(inputs.sharders)))
     except RuntimeError as error:
         device = compat.enumerator_state(enumerator).device
@@ -32,6 +37,21 @@ def list_offers(
             if device and f"constraints for {table.name}. " in str(error):
                 raise NoPlanError(_nothing_offered(table, device)) from None
         raise
+
+
+def _parts(
+    module: nn.Module, tables: Collection[TableFacts]
+) -> Iterator[tuple[nn.Module, Constraints]]:
+    """Yields the model or, if tables of one name have unlike constraints, each module alone."""
+    shared = constraints_by_name(tables)
+    if all(table.constraint == shared[table.name] for table in tables):
+        yield module, shared
+        return
+    for path, part in {table.path: table.module for table in tables}.items():
+        for name in reversed(path.split(".")):
+            parent = nn.Module()
+            parent._modules[name], part = part, parent
+        yield part, constraints_by_name(table for table in tables if table.path == path)
 
 
 def _check_buckets(world: int, table: str, buckets: int) -> None:

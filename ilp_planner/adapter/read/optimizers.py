@@ -41,8 +41,8 @@ class OptimizerState:
 
     Attributes:
         first_bytes_per_element: The part of `bytes_per_element` that is the first moment.
-        budgeted: The multiple of the weights that TorchRec counts for it.
-        declared: The weights or the sharder name an optimizer, so it is not just the default.
+        is_named: The weights or the sharder name an optimizer, so it is not just the default.
+        declared: They name one, or give the default one a rate.
         supported: Fused kernels have this optimizer, on an accelerator at least.
         always_offloaded: Its per-element state is in host memory, even beside weights in HBM.
         enforce_hbm: The weights and the first moment are in HBM, even under an offloading kernel.
@@ -52,7 +52,7 @@ class OptimizerState:
     bytes_per_element: int
     first_bytes_per_element: int
     bytes_per_row: int
-    budgeted: float
+    is_named: bool
     declared: bool
     supported: bool
     always_offloaded: bool
@@ -61,6 +61,11 @@ class OptimizerState:
     def runs_on(self, device: str) -> bool:
         """Whether the device's fused kernel has this optimizer."""
         return self.supported and (device != "cpu" or self.name in _ON_CPU)
+
+    @property
+    def reads_whole_rows(self) -> bool:
+        """Whether an element's update depends on its whole row, by a mean square or a norm."""
+        return _ROW in _MOMENTS.get(self.name, ()) or self.name in ("LAMB", "LARS_SGD")
 
     @property
     def takes_variable_batches(self) -> bool:
@@ -95,9 +100,9 @@ def optimizer_state(table: TableFacts) -> OptimizerState:
         first_bytes_per_element=sum(size for unit, size in moments[:1] if unit == _ELEMENT),
         bytes_per_row=sum(size for unit, size in moments if unit == _ROW)
         + 4 * _row_counters(name, params),
-        budgeted=compat.budgeted_state(declared, table.weight.shape),
         supported=(name in _MOMENTS and hasattr(optimizer, "name")) or "optimizer" not in params,
-        declared="optimizer" in params,
+        is_named="optimizer" in params,
+        declared="optimizer" in params or "learning_rate" in params,
         always_offloaded=bool(params.get("uvm_non_rowwise_momentum")),
         enforce_hbm=bool(params.get("enforce_hbm") if enforce is None else enforce),
     )

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -57,6 +57,11 @@ class TableFacts:
         return f"{self.path}.{self.name}" if self.path else self.name
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """The names that a constraint or traffic may be given under, the first in force first."""
+        return names_of(self.name, self.path, *self.other_paths, self.collection)
+
+    @property
     def data_type(self) -> str:
         """The type in which a kernel stores the weights. Unsharded, all but FP32 are in fp16."""
         return getattr(getattr(self.config, "data_type", None), "name", "FP32")
@@ -80,6 +85,20 @@ class TableFacts:
     @property
     def fused_params(self) -> Mapping[str, Any]:
         return compat.fused_params(self.sharder)
+
+
+def names_of(name: str, *paths: str) -> tuple[str, ...]:
+    return *(f"{path}.{name}" for path in paths if path), name
+
+
+def constraint_for(constraints: Constraints, names: Iterable[str]) -> ParameterConstraints:
+    return next(filter(None, map(constraints.get, names)), None) or ParameterConstraints()
+
+
+def constraints_by_name(tables: Iterable[TableFacts]) -> dict[str, ParameterConstraints]:
+    """Keys the constraints as TorchRec does. The busier of two tables of a name stands for both."""
+    by_ids = sorted(tables, key=lambda table: sum(table.constraint.pooling_factors))
+    return {table.name: table.constraint for table in by_ids}
 
 
 def _is_mean(config: Any) -> bool:
@@ -120,8 +139,9 @@ def find_tables(
     found = {}
     for (path, child, sharder), *later in places.values():
         others = tuple(other for other, _, _ in later)
-        for table in _tables_in(path, child, sharder, _weights(path, child, sharder), constraints):
-            found[table.key] = replace(table, other_paths=others) if others else table
+        weights = _weights(path, child, sharder)
+        for table in _tables_in(path, child, sharder, weights, constraints, others):
+            found[table.key] = table
     return found
 
 
@@ -158,8 +178,8 @@ def _tables_in(
     sharder: Any,
     weights: Mapping[str, torch.Tensor],
     constraints: Constraints,
+    other_paths: tuple[str, ...] = (),
 ) -> Iterator[TableFacts]:
-    variable = any(constraints[name].batch_sizes for name in weights if constraints.get(name))
     known: dict[str, tuple[Any, str, bool, bool, bool, bool]] = {}
     for inner, configs, pooled in collections_in(module):
         readers = Counter(f for c in configs for f in c.feature_names)
@@ -170,11 +190,16 @@ def _tables_in(
         collection = ".".join(part for part in (path, inner) if part) or "the model"
         for config in configs:
             known[config.name] = config, collection, pooled, unclear, has_mean, has_dims
+    facts = {name: known.get(name, (None, path, True, False, False, False)) for name in weights}
+    own = {
+        name: constraint_for(constraints, names_of(name, path, *other_paths, collection))
+        for name, (_, collection, *_) in facts.items()
+    }
+    variable = any(constraint.batch_sizes for constraint in own.values())
     for name, weight in weights.items():
-        facts = known.get(name, (None, path, True, False, False, False))
-        constraint = constraints.get(name) or ParameterConstraints()
+        config, rest = facts[name][0], facts[name][1:]
         yield TableFacts(
-            path, name, weight, module, sharder, facts[0], constraint, *facts[1:], variable
+            path, name, weight, module, sharder, config, own[name], *rest, variable, other_paths
         )
 
 

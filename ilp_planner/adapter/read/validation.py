@@ -2,11 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from torchrec.distributed.planner.constants import POOLING_FACTOR
 from torchrec.distributed.planner.types import Topology
 
+from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.tables import Constraints, TableFacts, TableKey
 from ilp_planner.problem.data import check_size
 from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
@@ -108,10 +110,38 @@ def check_traffic(
             )
 
 
+def _unused(constraints: Constraints, tables: Iterable[TableFacts]) -> list[str]:
+    names = {name for table in tables for name in table.names}
+    return [name for name in constraints if name not in names]
+
+
+def check_constraint_names(constraints: Constraints, tables: Collection[TableFacts]) -> None:
+    """Refuses a name that, but for its case or outer spaces, is an unconstrained table's."""
+    bare = (table for table in tables if not any(map(constraints.get, table.names)))
+    meant = {name.strip().casefold(): name for table in bare for name in table.names}
+    for name in _unused(constraints, tables):
+        if right := meant.get(str(name).strip().casefold()):
+            raise InvalidInputError(
+                f"The constraint under {name!r} matches no table, and {right!r} has none. Write "
+                f"{right!r}, with the same case and spaces."
+            )
+
+
+def check_enumerator_constraints(enumerator: Any, tables: Iterable[TableFacts]) -> None:
+    """Refuses a constraint that a user's own enumerator has dropped, for its full name."""
+    given = compat.enumerator_state(enumerator).constraints
+    for table in tables:
+        if table.name not in given and (name := next((n for n in table.names if n in given), "")):
+            raise InvalidInputError(
+                f"TorchRec's enumerator ignores the constraint under {name!r}, since it goes by "
+                f"table names alone. Write {table.name!r}."
+            )
+
+
 def warn_of_likely_slips(constraints: Constraints, tables: Mapping[TableKey, TableFacts]) -> None:
     """Warns of constraints that match no table, and of pooling factors that nobody set."""
     names = dict.fromkeys(name for _, name in tables)
-    unused = [name for name in constraints if name not in names]
+    unused = _unused(constraints, tables.values())
     for name in unused[:10]:
         _warn(f"The constraint under {name!r} matches no table. {suggest(str(name), names)}")
     if unused[10:]:

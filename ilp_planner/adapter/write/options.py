@@ -25,7 +25,10 @@ def to_sharding_option(
     ranks: Sequence[int | None] | None = None,
     cache_factor: float | None = None,
 ) -> ShardingOption:
-    """Builds a `ShardingOption` that shares nothing changeable with the enumerator's own."""
+    """Builds a `ShardingOption` that shares nothing changeable with the enumerator's own.
+
+    It is marked, so that `ILPPartitioner` does not count its buffers again.
+    """
     offer = entry.offer_as(option)
     result = with_cache_factor(offer, cache_factor)
     for name in ("cache_params", "key_value_params"):
@@ -33,6 +36,7 @@ def to_sharding_option(
             setattr(result, name, dataclasses.replace(value))
     result.input_lengths = copy.copy(offer.input_lengths)
     result.shards = to_shards(option, ranks_per_host, ranks)
+    result.priced_by_ilp = True
     return result
 
 

@@ -8,7 +8,7 @@ from torchrec.distributed.planner.enumerators import get_partition_by_type
 from torchrec.distributed.planner.types import ShardingOption
 from torchrec.distributed.types import ShardingPlan
 
-from ilp_planner.adapter.read.tables import Constraints
+from ilp_planner.adapter.read.tables import Constraints, constraint_for, names_of
 from ilp_planner.adapter.table_settings import restore_settings
 from ilp_planner.adapter.write.caches import keep_caches_apart
 from ilp_planner.adapter.write.options import sharding_plan, to_shards
@@ -22,14 +22,17 @@ def saved_options(result: PlanResult, constraints: Constraints) -> list[Sharding
     problem, options = result.problem, []
     factors = stated_cache_factors(problem, result.placements)
     for (table, option, ranks), factor in zip(result.choices(), factors, strict=True):
-        settings = dict(table.settings)
+        settings, names = (
+            dict(table.settings),
+            names_of(table.name, table.module, *table.other_paths),
+        )
         try:
             if factor is not None:
                 settings["cache_params"] = {
                     **settings.get("cache_params", {}),
                     "load_factor": factor,
                 }
-            restored = restore_settings(settings, constraints.get(table.name))
+            restored = restore_settings(settings, constraint_for(constraints, names))
         except (TypeError, KeyError, AttributeError) as error:
             raise InvalidInputError(
                 f"This TorchRec does not know the settings of table {table.full_name}: {error!r}."

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -122,6 +122,8 @@ class HostOrder(GroupRule):
     """
 
     name, symmetry = "host_order", Symmetry.WITHIN_HOSTS
+    rise: ClassVar[int] = 0
+    """The least by which a table's host number exceeds that of the table before it."""
 
     def faults(self, held: Held, cluster: Cluster) -> Iterator[str]:
         placed = [
@@ -130,8 +132,9 @@ class HostOrder(GroupRule):
             if ranks
         ]
         for (first, earlier), (second, later) in pairwise(placed):
-            if earlier[-1] > later[0]:
-                yield f"{first} must not be on a later host than {second}"
+            if earlier[-1] + self.rise > later[0]:
+                wanted = "be on an earlier" if self.rise else "not be on a later"
+                yield f"{first} must {wanted} host than {second}"
         for name, hosts in placed:
             if len(hosts) > 1:
                 yield f"{name} must be on one host, and is on hosts {format_ranks(hosts)}"
@@ -139,12 +142,23 @@ class HostOrder(GroupRule):
     def open_ranks(self, position: int, held: Held, cluster: Cluster) -> Mask:
         size = cluster.ranks_per_host
         hosts = np.arange(cluster.world) // size
-        first = max(blocks_used(held[: position + 1], size), default=0)
-        last = min(blocks_used(held[position:], size), default=cluster.world)
-        return (hosts >= first) & (hosts <= last)
+        is_open = np.ones(cluster.world, dtype=bool)
+        for other, ranks in enumerate(held):
+            for host in blocks_used([ranks], size):
+                if other <= position:
+                    is_open &= hosts >= host + self.rise * (position - other)
+                if other >= position:
+                    is_open &= hosts <= host - self.rise * (other - position)
+        return is_open
 
     def most_ranks(self, cluster: Cluster) -> int:
         return cluster.ranks_per_host
+
+
+class RisingHosts(HostOrder):
+    """Each table is on a later host than the one before it, as towers that share a feature must."""
+
+    name, rise = "rising_hosts", 1
 
 
 class MaxTablesPerRank(PlanRule):

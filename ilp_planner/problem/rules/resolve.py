@@ -12,7 +12,14 @@ from ilp_planner.problem.arrays import Mask
 from ilp_planner.problem.data import Problem
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.rules.base import Cluster, PlanRule, RanksRule, Rule, Symmetry
-from ilp_planner.problem.rules.placement import Apart, HostOrder, SameHost, Together, rules_in
+from ilp_planner.problem.rules.placement import (
+    Apart,
+    HostOrder,
+    RisingHosts,
+    SameHost,
+    Together,
+    rules_in,
+)
 from ilp_planner.problem.wording import format_list, format_ranks, one_line
 
 BoundRule = tuple[Rule, tuple[int, ...]]
@@ -38,6 +45,7 @@ def bind_rules(problem: Problem) -> list[BoundRule]:
             raise InvalidInputError(f"In the rule {rule.name}: {error}") from None
 
     rules = [*rules_in(problem.rules), *HostOrder.read(problem.host_order)]
+    rules += RisingHosts.read(problem.rising_hosts)
     return [(rule, tables_of(rule)) for rule in rules]
 
 

@@ -101,9 +101,9 @@ def _block_of(rule: Rule, tables: Sequence[int], v: Variables) -> IntVar:
 
 @encode_rule.register
 def _keep_in_order(rule: placement.HostOrder, tables: Sequence[int], v: Variables) -> None:
-    """Each table has one host, whose number is at most that of the next table's."""
+    """Each table has one host, whose number is below the next table's by at least the rise."""
     for first, second in pairwise([_block_of(rule, [table], v) for table in tables]):
-        v.model.add(first <= second)
+        v.model.add(first + rule.rise <= second)
 
 
 @encode_rule.register

@@ -1,18 +1,29 @@
 """Merges sharding types that are priced alike, for goals that wait for each collective.
 
-Two options are twins if they differ only in their sharding type. Moving all tables of one type to
-twins of another merges two collectives, and a maximum of sums is at most the sum of the maxima.
+An option's twin differs from it only in its sharding type, and perhaps by smaller buffers. Moving
+all tables of one type to twins of another merges two collectives, and a maximum of sums is at most
+the sum of the maxima.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import permutations
+from operator import le
 
-from ilp_planner.problem.data import Option, Placement, Plan, Problem
+from ilp_planner.problem.data import Option, Placement, Plan, Problem, Run
 from ilp_planner.problem.runs import lane_of
 from ilp_planner.solver.presolve.dominance import can_replace
 from ilp_planner.solver.presolve.groups import TableGroup, Task
+
+
+def _is_twin(new: Run, old: Run) -> bool:
+    if new.buffer_bytes >= old.buffer_bytes:
+        return new == old
+    resized = replace(
+        old, hbm_bytes=new.hbm_bytes, ddr_bytes=new.ddr_bytes, buffer_bytes=new.buffer_bytes
+    )
+    return new == resized and all(map(le, new.storage, old.storage))
 
 
 def _twin(
@@ -30,9 +41,9 @@ def _twin(
         option = options[index]
         if (
             option.sharding_type == new_type
-            and option.runs == old.runs
             and (option.kernel == old.kernel or not problem.step_model)  # Each has a charge.
             and can_replace(option, old)
+            and all(map(_is_twin, option.runs, old.runs))
         ):
             return index
     return None

@@ -7,10 +7,13 @@ from operator import le
 from ilp_planner.problem.data import TIERS, Option, Problem, Table
 from ilp_planner.problem.errors import NoPlanError
 from ilp_planner.problem.layouts import layout_fault, needs_distinct_ranks
+from ilp_planner.problem.own_batch import batch_overflows
 from ilp_planner.solver.presolve.groups import TableGroup, Task
 
 
 def drop_unplaceable(task: Task, groups: list[TableGroup]) -> list[TableGroup]:
+    if overflow := next(batch_overflows(task.problem), None):
+        raise NoPlanError(f"No plan exists: {overflow}.")
     spaces: dict[frozenset[int] | None, _Space] = {}
     found = []
     for group in groups:
@@ -36,11 +39,11 @@ class _Space:
         ranks = range(len(problem.ranks)) if allowed is None else allowed
         on_host = Counter(rank // host for rank in ranks)
         self._in_all, self._on_one_host = len(ranks), max(on_host.values())
-        self._room = [max(problem.ranks[r].storage[t] for r in ranks) for t in range(len(TIERS))]
+        rooms = [rank.storage for rank in problem.ranks]
+        self._room = [max(rooms[r][t] for r in ranks) for t in range(len(TIERS))]
         if problem.rules.pool_ddr:
             self._room[TIERS.index("ddr")] = max(
-                sum(rank.ddr_bytes for rank in problem.ranks[h * host : (h + 1) * host])
-                for h in on_host
+                sum(ddr for _, ddr, _ in rooms[h * host : (h + 1) * host]) for h in on_host
             )
 
     def holds(self, option: Option, most_ranks: int) -> bool:
