@@ -275,8 +275,12 @@ def reserved_share(reservation: Any) -> float:
 
 
 def reserved_for_ids(reservation: Any) -> int:
-    """Returns what the last call of `reserve` set aside on each rank for the batches' ids."""
-    storage = getattr(reservation, "_kjt_storage", None)
+    """Returns what the last call of `reserve` set aside on each rank for the batches' ids.
+
+    A fixed reservation records that figure too, and sets none of it aside.
+    """
+    is_set_aside = isinstance(reservation, HeuristicalStorageReservation)
+    storage = getattr(reservation, "_kjt_storage", None) if is_set_aside else None
     return max(storage_bytes(storage)) if storage else 0
 
 

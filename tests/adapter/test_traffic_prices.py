@@ -99,7 +99,7 @@ def test_a_rare_feature_keeps_its_pooled_outputs_whatever_ids_a_shard_gets():
     key = "row_wise", "fused", 256
     skewed = options(bag, 0.1, TableTraffic(row_skew=8))[key].runs
     assert [run.fwd_comms_ms for run in skewed] == [options(bag, 0.1)[key].runs[0].fwd_comms_ms] * 2
-    assert skewed[0].hbm_bytes - skewed[1].hbm_bytes == pytest.approx(0.1 * BATCH * 8 * 64, abs=9)
+    assert skewed[0].hbm_bytes - skewed[1].hbm_bytes == pytest.approx(0.1 * BATCH * 8 * 56, abs=9)
 
 
 @pytest.mark.parametrize(("measured_on", "ratio"), [(None, 1.5), (BATCH // 4, 1.5), (4 * BATCH, 2)])

@@ -24,8 +24,8 @@ _SORT_BYTES = 40
 """Sorting takes so much for each id: its row and its bag, before and after, and scratch."""
 _INDEX_BYTES = 8
 """An id's place in a permutation, or in a cache."""
-_BAG_BYTES, _OWN_BAG_BYTES = 32, 16
-"""A bag's length and offset, in the copies that its shard holds and in those that its rank does."""
+_BAG_BYTES = 16
+"""A bag's lengths in int32 and its offset, on the rank that sends it and on each that gets it."""
 _BATCHES = 3
 """A pipeline trains on one batch, sends the ids of the next, and copies in a third."""
 
@@ -90,10 +90,12 @@ class TableStep:
             return whole + sent * max(self._encoded, 2 * is_reordered)
         if facts.variable_batches:  # Features are put in order, and repeated for their samples.
             return whole + sent * (1 + max(1, self._encoded))
-        by_columns = kind in runtime.COLUMN_TYPES and table.ranks > 1
+        is_interleaved = table.ranks > 1 and table.exchange.several_features
+        by_columns = kind in runtime.COLUMN_TYPES and is_interleaved
         is_exchanged = LAYOUT_OF_TYPE[kind] != "every_rank" and table.ranks > 1
-        # The gradient is cut out of the joined one or put in column order, and then in rank order.
-        copies = max(joins, by_columns) + is_exchanged + max(by_columns, self._encoded)
+        # The gradient is cut out of the joined one, or put in column order. Then each rank's part
+        # is copied out of it, and the parts are put in a row.
+        copies = max(joins, by_columns) + is_exchanged + max(is_exchanged, self._encoded)
         if kind == "data_parallel":  # Its own output stays, beside the joined one.
             copies = 2 * joins
         divides = facts.collection_has_mean and kind in runtime.ROW_TYPES
@@ -128,7 +130,7 @@ class TableStep:
         copies = _BATCHES + table.cache.is_prefetched + max(2, exchange.column_shards)
         each = copies * exchange.id_bytes + 2 * _INDEX_BYTES * (not table.facts.pooled)
         each += _SORT_BYTES * table.demand.index_dedup
-        bags = exchange.samples * _OWN_BAG_BYTES * exchange.column_shards
+        bags = exchange.samples * _BAG_BYTES * exchange.column_shards
         kept = 2 * self._sizes[0]
         seen = kept + exchange.id_bytes * self._own_ids
         return OwnBatch(each * self._own_ids + bags, kept + self._elsewhere, seen)
@@ -143,7 +145,8 @@ class TableStep:
         outputs = max(0.0, self._holding(kind, share) - self._elsewhere)
         outputs *= columns / table.facts.weight.shape[1]
         is_replica, prefetches = kind == "data_parallel", table.cache.is_prefetched
-        senders, copies = (1, 1) if is_replica else (table.ranks, _BATCHES + prefetches)
+        sent_batches = _BATCHES - 1 + prefetches  # The newest has not left its rank yet.
+        senders, copies = (1, 1) if is_replica else (table.ranks, sent_batches)
         each = copies * table.exchange.id_bytes + _SORT_BYTES
         if option.cache_factor is not None:  # A prefetch sorts the next batch's ids meanwhile.
             each += _INDEX_BYTES + prefetches * (_INDEX_BYTES + _SORT_BYTES)

@@ -31,6 +31,7 @@ class Exchange:
         id_bytes: The size of an id, with its weight.
         encodes: The copies of a message that quantizing makes, beside the quantized one.
         several_types, several_kernels: Its collection's outputs may be joined from these.
+        several_features: Its collection has them, so column shards come back interleaved.
     """
 
     types: frozenset[str] = frozenset()
@@ -41,6 +42,7 @@ class Exchange:
     encodes: int = 0
     several_types: bool = False
     several_kernels: bool = False
+    several_features: bool = True
 
 
 @dataclass(frozen=True)
@@ -87,14 +89,19 @@ def exchanges_of(
             encodes=max(map(_copies_to_encode, codecs_of(table)), default=0),
             several_types=min(len(types[table.collection]), counts[table.collection]) > 1,
             several_kernels=len(kernels[table.collection]) > 1,
+            several_features=counts[table.collection] * _feature_count(table) > 1,
         )
 
     return {table.key: exchange(table, choices) for table, choices in tables}
 
 
+def _feature_count(table: TableFacts) -> int:
+    named = getattr(table.config, "feature_names", ())
+    return max(len(table.constraint.pooling_factors), len(named))
+
+
 def _bags_and_samples(table: TableFacts, batch_size: int) -> tuple[float, float]:
-    constraint = table.constraint
-    features = max(len(constraint.pooling_factors), len(getattr(table.config, "feature_names", ())))
+    constraint, features = table.constraint, _feature_count(table)
     poolings = fmean(constraint.num_poolings or [1])
     bags = features * poolings * fmean(constraint.batch_sizes or [batch_size])
     return bags, max(bags, features * poolings * batch_size)

@@ -54,9 +54,9 @@ def reserved_in(problem: Problem) -> Reserved:
     unless it grew with the ids, as stock's does.
     """
     share, saved = problem.reserved_share, problem.conditions
+    fixed = min(fixed_reserve_bytes(problem, rank) for rank in problem.ranks)
     if saved and (saved.counts_peak or saved.reserved_for_ids):
         size = saved.reserved_for_dense
         traced = TracedStep(size, saved.traced_batch_bytes, None, saved.recomputed)
-        return Reserved(share, saved.reserved_for_ids, size, traced)
-    fixed = min(fixed_reserve_bytes(problem, rank) for rank in problem.ranks)
+        return Reserved(share, min(saved.reserved_for_ids, fixed), size, traced)
     return Reserved(share, 0, fixed, TracedStep(fixed, fixed))

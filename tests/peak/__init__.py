@@ -1,0 +1,1 @@
+"""Holds planned memory against the peak of real training steps."""
