@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-all lint sweep benchmarks
+.PHONY: setup demo test test-all test-gpu lint sweep benchmarks
 
 setup: $(READY)
 
@@ -22,6 +22,14 @@ test: $(READY)
 
 test-all: $(READY)
 	ALL_SEEDS=1 $(BIN)/pytest --quiet --numprocesses 2
+
+# It has an environment of its own, since fbgemm-gpu overwrites the files of fbgemm-gpu-cpu.
+test-gpu:
+	@nvidia-smi --list-gpus 2>/dev/null | grep GPU || \
+		{ echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet torch==2.13.0 fbgemm-gpu==1.8.0 torchrec==1.8.0 --editable .
+	.venv-gpu/bin/torchrun --standalone --nproc-per-node gpu -m tests.on_device
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -45,6 +45,8 @@ class Case:
     batches: str = "fixed"
     mode: str = "SUM"
     tables: str = "plain"
+    dedups: bool = False
+    """It has no CPU kernel, so it is no axis, and only tests/on_device.py sets it."""
 
     def __str__(self):
         changed = (f"{k}={v}" for k, v in vars(self).items() if v != getattr(Case, k))

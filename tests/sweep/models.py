@@ -184,7 +184,7 @@ def build(case, device):
 def sharder(case):
     params = {"optimizer": EmbOptimType[case.optimizer], "learning_rate": RATE, "eps": EPS}
     bags = embeddingbag.EmbeddingBagCollectionSharder(params)
-    sequences = embedding.EmbeddingCollectionSharder(params)
+    sequences = embedding.EmbeddingCollectionSharder(params, use_index_dedup=case.dedups)
     return {
         "bags": lambda: bags,
         "weighted": lambda: bags,

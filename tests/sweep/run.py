@@ -45,7 +45,7 @@ def planner_for(case):
     return planner(topology, constraints, timeout_seconds=1)
 
 
-def plan_case(case):
+def plan_case(case, has_gpu=False):
     """Returns the plan, or else the outcome of a case that is not to be run, and the reason."""
     made, model, sharders = planner_for(case), models.build(case, META), [models.sharder(case)]
     with warnings.catch_warnings(record=True) as caught:
@@ -58,7 +58,7 @@ def plan_case(case):
     for words in (str(warning.message) for warning in caught):
         if "cannot run" in words:
             return WARNED, words
-    if case.device == "cuda":
+    if case.device == "cuda" and not has_gpu:
         tables = read_model(request_of(made, model, sharders)).tables
         chosen = [(t, o) for t, (_, o, _) in zip(tables, made.result.choices(), strict=True)]
         if reason := next(_only_on_cuda(case, chosen), None):

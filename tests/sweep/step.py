@@ -63,6 +63,7 @@ def _updated(case, weight, gradient):
     scale = {
         "EXACT_SGD": lambda: 1,
         "EXACT_ADAGRAD": lambda: gradient.abs() + models.EPS,
+        "ADAM": lambda: gradient.abs() + models.EPS,
         "EXACT_ROWWISE_ADAGRAD": lambda: gradient.square().mean(1, True).sqrt() + models.EPS,
     }[case.optimizer]()
     return weight - models.RATE * gradient / scale
@@ -71,7 +72,7 @@ def _updated(case, weight, gradient):
 def _compare(case, what, actual, expected):
     tolerance = 1e-4 if case.dtype == "FP32" else 2e-2
     torch.testing.assert_close(
-        actual.float(), expected, atol=tolerance, rtol=0, msg=lambda text: f"{what}: {text}"
+        actual.float().cpu(), expected, atol=tolerance, rtol=0, msg=lambda text: f"{what}: {text}"
     )
 
 
@@ -84,7 +85,7 @@ def _reference(case):
 
 
 @contextmanager
-def _as_on_its_device(case):
+def _as_on_its_device(case, device):
     """Stands in for what a `cuda` plan finds on a GPU and not here. A `cpu` plan gets no help.
 
     Some modules name their device to DistributedDataParallel, which refuses that on the CPU.
@@ -95,34 +96,34 @@ def _as_on_its_device(case):
         return DistributedDataParallel(**{**arguments, "device_ids": None})
 
     with ExitStack() as stack:
-        if case.device == "cuda":
+        if case.device == "cuda" and device == CPU:
             for module in (embedding_tower_sharding, fused_embeddingbag):
                 stack.enter_context(patch.object(module, "DistributedDataParallel", wrap))
             stack.enter_context(patch.object(GenericITEPModule, "init_itep_state"))
         yield
 
 
-def train(case, plan):
+def train(case, plan, device=CPU):
     rank, world = dist.get_rank(), dist.get_world_size()
     reference = _reference(case)
-    with _as_on_its_device(case):
+    with _as_on_its_device(case, device):
         model = DistributedModelParallel(
             models.build(case, CPU if "tower" in case.module else META),
-            device=CPU,
-            plan=on_cpu(plan),
+            device=device,
+            plan=on_cpu(plan) if device == CPU else plan,
             sharders=[models.sharder(case)],
             init_data_parallel=False,
         ).module
-    whole = _tables(reference)
+    whole, own = _tables(reference), models.batch(case, rank).to(device)
     with torch.no_grad():
         for _ in range(2 * ("collision" in case.module)):  # The second step gives ids their rows.
-            _forward(case, model["sparse"], models.batch(case, rank))
+            _forward(case, model["sparse"], own)
         for name, value in _tables(model).items():
             for part, index in local_parts(value):
                 part.copy_(whole[name][index])
-    actual, looked_up = _forward(case, model["sparse"], models.batch(case, rank))
+    actual, looked_up = _forward(case, model["sparse"], own)
     batches = [None] * world
-    dist.all_gather_object(batches, models.in_full(looked_up))
+    dist.all_gather_object(batches, models.in_full(looked_up.to(CPU)))
     expected = [_forward(case, reference["sparse"], features)[0] for features in batches]
     for key, value in expected[rank].items():
         _compare(case, f"output {key}", actual[key], value)
@@ -132,9 +133,9 @@ def train(case, plan):
     for name, value in _tables(model).items():
         weight, gradient = whole[name].detach(), whole[name].grad
         if plan.plan["sparse"][name].sharding_type == "data_parallel":
-            own = replicas[name].grad.float()
-            dist.all_reduce(own)
-            _compare(case, f"gradient of {name}", own.view_as(gradient) / world, gradient)
+            summed = replicas[name].grad.float()
+            dist.all_reduce(summed)
+            _compare(case, f"gradient of {name}", summed.view_as(gradient) / world, gradient)
             continue
         for part, at in local_parts(value):
             _compare(
