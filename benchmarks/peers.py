@@ -110,7 +110,7 @@ def run_baseline(case: Case, name: str) -> Row:
     """Puts whole tables in HBM, the costliest first, each on the least loaded rank with room."""
     problem, cost = build_problem(case.request()), BASELINES[name]
     start, loads, plan = time.perf_counter(), [0.0] * case.ranks, {}
-    room = [rank.hbm_bytes for rank in problem.ranks]
+    room = [rank.storage[0] for rank in problem.ranks]
     for spec in sorted(case.tables, key=cost, reverse=True):
         index = problem.index_of(spec.name)
         options = problem.tables[index].options

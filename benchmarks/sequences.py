@@ -24,7 +24,8 @@ def jobs(quick: bool) -> Iterator[Job]:
     cases = list(product(PROFILES, (True, False), DLRM_V4_CLUSTERS.values()))
     for profile, dedup, setup in cases[:1] if quick else cases:
         key = {"profile": profile, "dedup": dedup, "ranks": setup.ranks}
-        yield Job(key, partial(_run, replace(setup, profile=profile, index_dedup=dedup)))
+        free = replace(setup, profile=profile, index_dedup=dedup, keep_training=False)
+        yield Job(key, partial(_run, free))
 
 
 def summary(rows: list[Row]) -> str:

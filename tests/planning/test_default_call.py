@@ -40,7 +40,7 @@ def test_a_long_critical_path_becomes_the_goal_and_stays_it(tmp_path, deadline_h
 
 @pytest.mark.parametrize("pressure", [0.4, 1.3])
 def test_stocks_plan_is_found_without_partitioning_every_proposal(pressure):
-    request = dataclasses.replace(generate(1, 8, 4, pressure, 1.5).request(), keep_training=False)
+    request = generate(1, 8, 4, pressure, 1.5).request()
     catalog = catalog_of(request)
     given = problem_of(request, catalog)
     stock = EmbeddingShardingPlanner(
