@@ -61,14 +61,19 @@ def _impossible_settings(table: ModelTable, option: Option, device: str) -> str 
         reason, remedy = f"FBGEMM has no {cache.precision} cache", "Cache in FP16 or FP32"
     elif device == "cpu" and output != "FP32":
         reason, remedy = f"CPU kernels have no {output} output", "Leave output_dtype out"
-    elif names := [name for name, value in given.items() if not isinstance(value, Hashable)]:
-        reason, remedy = (
-            f"TorchRec cannot hash the kernel argument {names[0]}",
-            "Give a hashable one",
-        )
     else:
         return None
     return f"{reason}, so this plan cannot run as it is. {remedy}"
+
+
+def _unhashable_argument(table: ModelTable, option: Option, device: str) -> str | None:
+    given = {} if option.kernel.startswith("quant") else kernel_arguments(table.facts)
+    if names := [name for name, value in given.items() if not isinstance(value, Hashable)]:
+        return (
+            f"TorchRec cannot hash the kernel argument {names[0]}, so this plan cannot run as it "
+            "is. Give a hashable one"
+        )
+    return None
 
 
 def _unshardable_module(table: ModelTable, option: Option, device: str) -> str | None:
@@ -188,6 +193,7 @@ FAILURES = (
     _variable_batches,
     _untrainable_weights,
     _impossible_settings,
+    _unhashable_argument,
 )
 """Each says why an option will not run. Of the option, they read only its kernel."""
 RISKS = (

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -120,12 +121,38 @@ UNNAMED = nccl_log("alltoall", 2, 2, 20, 30, style="unnamed")
             "largest buffer of all_to_all is 2.0 KiB",
         ),
         (nccl_log("broadcast", 2, 2, 20, 30), "have only broadcast_perf"),
+        (nccl_log("alltoallv", 2, 2, 20, 30), "have only alltoallv_perf"),
+        (nccl_log("reduce", 2, 2, 20, 30), "have only reduce_perf"),
+        (re.sub(r"(Rank  [13] Group)  0", r"\1  1", GOOD), "NCCL_TESTS_SPLIT_MASK"),
+        (re.sub(r"Rank  (\d)", lambda m: f"Rank  {int(m[1]) % 2}", GOOD), "build it with MPI=1"),
     ],
 )
 def test_a_log_that_cannot_be_read_as_meant_is_refused(text, words, tmp_path):
     with pytest.raises(InvalidInputError, match=words):
         from_logs(tmp_path, run=text)
     assert not (tmp_path / "out.json").exists()
+
+
+def test_a_tag_before_each_flush_changes_no_rate(tmp_path):
+    tag, lines = "[1,0]<stdout>:", []
+    for line in GOOD.splitlines():
+        pieces = [line[:41], line[41:75], line[75:]] if "float" in line else [line]
+        lines.append(f"{tag}{pieces[0]}[1,3]<stdout>:node1 NCCL INFO 1 2 3" if pieces[1:] else "")
+        lines.append("".join(tag + piece for piece in pieces[len(pieces) > 1 :]))
+    clean = from_logs(tmp_path, run=GOOD).collectives
+    assert from_logs(tmp_path, run="\n".join(lines)).collectives == clean
+
+
+def test_hosts_whose_names_are_cut_to_one_are_told_apart(tmp_path):
+    (path := tmp_path / "run.log").write_text(re.sub(r"on node\d", "on 10", GOOD))
+    assert [run.shape for run in read_nccl_log(path)] == [(2, 2)]
+
+
+def test_hosts_that_each_ran_alone_time_no_link_between_hosts(tmp_path):
+    alone = nccl_log("alltoall", 1, 8, 20, 300)
+    with pytest.warns(PlanningWarning, match="runs of 2 hosts, each alone"):
+        profile = from_logs(tmp_path, "a100", run=alone + alone.replace("node0", "node1"))
+    assert {rate.hosts for rate in profile.collectives if rate.basis == "measured"} == {1}
 
 
 def test_unnamed_runs_in_one_file_are_not_taken_for_one_collective(tmp_path):

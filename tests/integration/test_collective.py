@@ -1,7 +1,10 @@
 """Every rank leaves `collective_plan` with the same plan, or the same error."""
 
 import threading
+import time
+from datetime import timedelta
 
+import torch.distributed as dist
 from torchrec.distributed.planner.types import PlannerError
 
 from ilp_planner import NoPlanError
@@ -97,3 +100,14 @@ def test_a_plan_that_cannot_be_sent_is_an_error_on_every_rank():
         return str(failure_of(planner(cluster(2), callbacks=[unsendable])))
 
     assert all("cannot pickle" in words for words in on_ranks(2, task))
+
+
+def test_ranks_wait_for_the_plan_longer_than_a_collective_may_take():
+    def task(_):
+        impatient = dist.new_group(timeout=timedelta(seconds=3))
+        made = planner(cluster(2, device="cpu"), callbacks=[lambda found: time.sleep(5) or found])
+        dist.barrier()
+        return str(made.collective_plan(Model(ebc=[bag("a")]), sharders(), impatient))
+
+    first, second = on_ranks(2, task)
+    assert first == second

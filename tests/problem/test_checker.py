@@ -60,6 +60,7 @@ def ruled(first=None, second=None, **rules):
         (ruled(TWO, max_tables_per_rank=1), [(0, 0), (1,)], [(0, 1), (1,)], "holds 2 tables"),
         (ruled(option(ddr=7), option(ddr=2), pool_ddr=True), [(0,), (2,)], [(0,), (1,)], "host 0"),
         (four_ranks(host_order=(("a", "b"),)), [(1,), (0,)], [(2,), (0,)], "later host"),
+        (four_ranks(rising_hosts=(("a", "b"),)), [(1,), (2,)], [(1,), (0,)], "an earlier host"),
         (four_ranks(TWO, host_order=(("a", "b"),)), [(0, 1), (2,)], [(1, 2), (2,)], "on one host"),
         (
             four_ranks(objective=Objective(limits={"max_rank": 1})),

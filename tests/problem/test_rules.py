@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from ilp_planner import NoPlanError, PlacementRules
+from benchmarks.scip import solve_textbook
+from ilp_planner import NoPlanError, Objective, PlacementRules
 from ilp_planner.files import mps
 from ilp_planner.problem.result import cost_and_bound
 from ilp_planner.problem.rules import placement
@@ -79,6 +80,27 @@ def test_a_group_of_three_or_four_is_solved_to_the_optimum_of_brute_force(kind):
             assert cost_and_bound(solve_with_work(given, 24))[0] == pytest.approx(best, rel=2e-7)
             solved += 1
     assert solved >= 1
+
+
+def test_rising_hosts_give_both_solvers_the_optimum_of_brute_force():
+    binding = 0
+    for seed in some(range(7200, 7280)):
+        plain = random_problem(seed, 300)
+        plain = dataclasses.replace(plain, objective=Objective(), rules=PlacementRules())
+        if len(plain.tables) < 2 or plain.ranks_per_host == len(plain.ranks):
+            continue
+        chain = (tuple(table.name for table in plain.tables[:2]),)
+        given = dataclasses.replace(plain, host_order=(), rising_hosts=chain)
+        best, (_, second_opinion) = brute_force(given), solve_textbook(given)
+        if best is None:
+            assert second_opinion is None
+            with pytest.raises(NoPlanError):
+                solve_with_work(given, 24)
+        else:
+            assert solve_with_work(given, 24).objective_ms == pytest.approx(best, rel=2e-7)
+            assert second_opinion == pytest.approx(best, rel=1e-6)
+        binding += best != brute_force(dataclasses.replace(plain, host_order=chain))
+    assert binding >= 1
 
 
 class MaxTablesPerHost(PlanRule):

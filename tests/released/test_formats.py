@@ -22,6 +22,8 @@ from tests.support.samples import (
     FULL_PROBLEM,
     GROUP_PLAN,
     GROUP_PROBLEM,
+    PEAK_PLAN,
+    PEAK_PROBLEM,
     PLAN,
     PROBLEM,
     PROFILE,
@@ -46,6 +48,7 @@ def holds(new, old):
         (FULL_PLAN, FULL_PROBLEM),
         (STEP_PLAN, STEP_PROBLEM),
         (GROUP_PLAN, GROUP_PROBLEM),
+        (PEAK_PLAN, PEAK_PROBLEM),
     ],
 )
 def test_a_file_of_any_version_loses_nothing_when_it_is_opened_and_saved(plan, problem, tmp_path):
@@ -112,6 +115,18 @@ def test_version_3_holds_the_sharding_groups_and_what_was_assumed():
     assert conditions.bandwidths["inter_host"] == 50e9 and conditions.reserved_for_ids > 0
     assert solve(problem).objective_ms == pytest.approx(saved.objective_ms, rel=1e-3)
     assert saved.objective_ms > 2 * saved.max_rank_ms
+
+
+def test_version_4_holds_a_steps_buffers_and_the_settings_to_plan_again_with():
+    saved, problem = load_plan(PEAK_PLAN), load_problem(PEAK_PROBLEM)
+    conditions, (first, *_) = problem.conditions, problem.tables
+    assert conditions.counts_peak and conditions.declares_sgd and not conditions.keep_training
+    assert conditions.recomputed == verify_plan(PEAK_PLAN).recomputed == ("blocks.0",)
+    assert conditions.reserved_for_dense > conditions.traced_batch_bytes > 0
+    assert conditions.dense_optimizer == "adam"
+    assert first.demand.traffic.int64_lengths and first.options[0].runs[0].buffer_bytes > 0
+    assert problem.ranks[0].batch_hbm_bytes > 0 and problem.rising_hosts == (("ebc.t0", "ebc.t1"),)
+    assert solve(problem).objective_ms == pytest.approx(saved.objective_ms, rel=1e-3)
 
 
 def test_a_profile_of_version_1_loses_nothing_when_it_is_opened_and_saved(tmp_path):

@@ -89,6 +89,14 @@ def test_a_case_gets_a_warning_and_does_fail(case):
     assert outcome_of_running(case) == FAILS
 
 
+def test_towers_that_read_one_feature_are_put_on_two_hosts_and_run():
+    case = Case("towers", "table_row_wise", tables="shared")
+    assert [outcome for _, outcome, _ in sweep([case])] == [MATCHES]
+    made = planner_for(case)
+    problem = made.build_problem(models.build(case, META), [models.sharder(case)])
+    assert problem.rising_hosts == (("sparse.a", "sparse.b"),)
+
+
 def test_an_empty_shard_spoils_a_table_of_another_dim_on_the_cpu():
     """TorchRec's own sharders do not offer this on `cpu`, so the case is planned for `cuda`."""
     case = Case(sharding="row_wise", tables="tiny")
