@@ -27,7 +27,7 @@ def compare_planners(
 ) -> Comparison:
     """Runs TorchRec's default planner beside ours. Each gets the same timeout."""
     earlier = earlier_problem(setup)
-    setup = with_saved_settings(setup, earlier, source)
+    setup = with_saved_settings(setup, earlier)
     workload = load_workload(source, setup, goals, on_progress, earlier)
     from ilp_planner.planning.stock import compare_with_stock
 

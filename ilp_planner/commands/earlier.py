@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from ilp_planner.analysis.solving import for_steps
-from ilp_planner.commands.factories import is_factory
 from ilp_planner.commands.settings import Goals, Setup
 from ilp_planner.costs.devices import DEVICES, Device, device_named
 from ilp_planner.files.profiles import PRESETS
@@ -16,14 +15,14 @@ from ilp_planner.files.saved import load_plan
 from ilp_planner.files.tablelist import OPTIMIZERS
 from ilp_planner.problem.assumptions import batch_size_of
 from ilp_planner.problem.conditions import Conditions
-from ilp_planner.problem.data import Problem, Table
+from ilp_planner.problem.data import Problem, Table, device_tier
 from ilp_planner.problem.errors import PlanningWarning
 from ilp_planner.problem.goals import STEP_TIME
 from ilp_planner.problem.matching import Key, match_tables
 from ilp_planner.problem.rules.placement import PlacementRules
 from ilp_planner.problem.settings import Objective
 from ilp_planner.problem.traffic import NO_TRAFFIC, TableTraffic
-from ilp_planner.problem.variations import fixed_reserve_bytes
+from ilp_planner.problem.variations import AMPLE_BYTES, dense_reserve_bytes, fixed_reserve_bytes
 
 
 def earlier_problem(setup: Setup) -> Problem | None:
@@ -31,7 +30,7 @@ def earlier_problem(setup: Setup) -> Problem | None:
     return load_plan(setup.previous).problem if setup.previous and setup.keep_settings else None
 
 
-def with_saved_settings(setup: Setup, old: Problem | None, source: object) -> Setup:
+def with_saved_settings(setup: Setup, old: Problem | None) -> Setup:
     """Fills in the flags that were not given, from the problem of an earlier plan."""
     if old is None:
         return setup
@@ -47,7 +46,7 @@ def with_saved_settings(setup: Setup, old: Problem | None, source: object) -> Se
         "keep_training": saved.keep_training,
         "profile": _profile(setup, old, device),
         **_hardware(setup, old, device, ranks),
-        **_reserves(old, setup.ranks or ranks, is_factory(source)),
+        **_reserves(old, setup.ranks or ranks),
     }
     return replace(
         setup,
@@ -81,13 +80,17 @@ def _hardware(setup: Setup, old: Problem, device: Device, ranks: int) -> dict[st
     return flags
 
 
-def _reserves(old: Problem, ranks: int, has_dense_model: bool) -> dict[str, Any]:
-    """The new call reserves afresh for the ids, and for the dense model if it has that."""
-    saved = old.conditions or Conditions(1)
-    fixed = [max(0, fixed_reserve_bytes(old, rank) - saved.reserved_for_ids) for rank in old.ranks]
-    least, dense = min(fixed), saved.reserved_for_dense if saved.counts_peak else min(fixed)
-    everywhere = least - dense * has_dense_model
-    extras = [f"0-{ranks - 1}={everywhere}B"] if everywhere > 0 else []
+def _reserves(old: Problem, ranks: int) -> dict[str, Any]:
+    """Returns what the user added. The reserves for the ids and the dense model are no flags."""
+    tier, saved = device_tier(old.device), old.conditions or Conditions(1)
+    others = saved.reserved_for_ids + dense_reserve_bytes(old)
+    fixed = [
+        max(0, fixed_reserve_bytes(old, rank) - others)
+        if getattr(rank, f"{tier}_bytes")
+        else AMPLE_BYTES  # All of it was reserved, and the file does not say how much more.
+        for rank in old.ranks
+    ]
+    extras = [f"0-{ranks - 1}={least}B"] if (least := min(fixed)) else []
     for rank, size in enumerate(fixed):
         copies = old.replicas.members[:, rank] if old.replicas else [rank]
         extras += [f"{one}={size - least}B" for one in copies if size > least and one < ranks]
@@ -98,7 +101,7 @@ def _profile(setup: Setup, old: Problem, device: Device) -> str | None:
     if old.step_model is None or (name := old.step_model.profile) not in PRESETS:
         return None
     new = _device_asked(setup, device)
-    return new.profile if new and new.profile and name == device.profile else name
+    return new.profile if new and name == device.profile else name
 
 
 def _device_asked(setup: Setup, old: Device) -> Device | None:

@@ -47,7 +47,10 @@ def torchrun_job(device: str | None) -> Iterator["Job"]:
     kind = _device_kind(device)
     os.environ.update(torchrun_variables(os.environ))
     if kind != "cpu":
-        torch.get_device_module(kind).set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        devices = torch.get_device_module(kind)  # A launcher may show each task only its own.
+        devices.set_device(
+            0 if devices.device_count() == 1 else int(os.environ.get("LOCAL_RANK", 0))
+        )
     try:
         if "RANK" in os.environ:
             dist.init_process_group(BACKENDS[kind])

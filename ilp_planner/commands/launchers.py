@@ -18,6 +18,7 @@ _LAUNCHERS = (
 Slurm comes last, since mpirun's tasks inherit an allocation's. A batch script that has started no
 task has `SLURM_NTASKS` too, and not `SLURM_STEP_NUM_TASKS`.
 """
+_OTHER_LOCAL_RANKS = "PMI_LOCAL_RANK", "PALS_LOCAL_RANKID", "SLURM_LOCALID"
 
 
 def torchrun_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -28,11 +29,13 @@ def torchrun_variables(environment: Mapping[str, str]) -> dict[str, str]:
     size, rank, local = next(found, ("", "", ""))
     if (tasks := int(environment.get(size, 1))) == 1:
         return {}
-    local = local if local in environment else "SLURM_LOCALID"
-    own = {"LOCAL_RANK": environment[local]} if local in environment else {}
+    local = next((name for name in (local, *_OTHER_LOCAL_RANKS) if name in environment), "")
+    own = {"LOCAL_RANK": environment[local]} if local else {}
     if "RANK" in environment:
         joined = int(environment.get("GROUP_WORLD_SIZE") or environment.get("WORLD_SIZE") or tasks)
-        if joined < tasks and size != "SLURM_NTASKS":
+        nodes = int(environment.get("SLURM_STEP_NUM_NODES", environment.get("SLURM_NNODES", tasks)))
+        is_whole = joined >= nodes and int(environment.get("WORLD_SIZE", 1)) >= tasks
+        if joined < tasks and not is_whole and size != "SLURM_NTASKS":
             raise InvalidInputError(
                 f"{tasks} tasks were started ({size}), and this one joins only {joined} of them, "
                 f"so it would time a part of the job. Give torchrun --nnodes {tasks}, and one "
@@ -43,7 +46,7 @@ def torchrun_variables(environment: Mapping[str, str]) -> dict[str, str]:
         raise InvalidInputError(
             f"This is one of {tasks} tasks ({size}), which cannot meet without "
             f"{' and '.join(missing)}. Set those to the first task's host and a free port, or "
-            "start the tasks with torchrun."
+            "start the tasks with torchrun. In a batch script, put srun before the command."
         )
     return {"RANK": environment[rank], "WORLD_SIZE": str(tasks), **own}
 

@@ -1,5 +1,7 @@
 """`plan` and `solve`, and the files that they write."""
 
+import os
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +12,10 @@ from ilp_planner.commands.outputs import check_outputs
 from ilp_planner.commands.settings import DEFAULT_GOALS, Goals, Setup
 from ilp_planner.commands.traced import Traced
 from ilp_planner.commands.workload import Source, Workload, load_workload, reporting_any_failure
-from ilp_planner.files.saved import load_problem, save_plan, save_problem
-from ilp_planner.files.text import PathLike
+from ilp_planner.files.saved import load_plan, load_problem, save_plan, save_problem
+from ilp_planner.files.text import PathLike, keep_copy
 from ilp_planner.problem.data import MAX_RANKS, Problem
-from ilp_planner.problem.errors import InvalidInputError, NoPlanError
+from ilp_planner.problem.errors import InvalidInputError, NoPlanError, PlanningWarning
 from ilp_planner.problem.rating import GroupRating
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.validation import require_whole
@@ -53,7 +55,7 @@ def plan_tables(
     """
     check_outputs(source, {"--export-problem": export_problem}, setup.previous, setup.profile)
     earlier = earlier_problem(setup)
-    setup = with_saved_settings(setup, earlier, source)
+    setup = with_saved_settings(setup, earlier)
     if old := earlier and earlier.replicas:
         divides = (setup.ranks or 0) % old.group_size == 0
         group_size = group_size or (old.group_size if divides else "auto")
@@ -153,8 +155,26 @@ def solve_file(
     return Planned(result, ())
 
 
+def _is_for_another_job(path: PathLike, problem: Problem) -> bool:
+    """Whether the file holds something that a plan of this problem is no new version of."""
+    if not (os.path.isfile(path) and os.path.getsize(path)):
+        return False
+    try:
+        old = load_plan(path).problem
+    except InvalidInputError:
+        return True
+    names = {table.name for table in problem.tables}
+    return len(old.ranks) != len(problem.ranks) or any(t.name not in names for t in old.tables)
+
+
 def save_outputs(planned: Planned, plan: str | None, report: str | None, notify: Notify) -> None:
     if plan:
+        if _is_for_another_job(plan, planned.result.problem):
+            warnings.warn(
+                f"{plan} was for other ranks or tables, so it is kept as {keep_copy(plan)}.",
+                PlanningWarning,
+                stacklevel=2,
+            )
         save_plan(planned.result, plan)
     if report:
         from ilp_planner.report.html import render_report, write_page  # Matplotlib is slow.

@@ -53,7 +53,7 @@ def size_cluster(
     `setup.device` may name several devices, between commas. Each gets the whole timeout, and with
     `ranks` they are compared at that size. `prices` has a device's price for an hour, by its name.
     """
-    kept = with_saved_settings(setup, earlier := earlier_problem(setup), source)
+    kept = with_saved_settings(setup, earlier := earlier_problem(setup))
     # Which of these are given says what is asked, so they are never the previous plan's.
     setup = replace(kept, ranks=setup.ranks, hbm=setup.hbm, device=setup.device)
     devices = _devices(setup)

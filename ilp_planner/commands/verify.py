@@ -100,7 +100,9 @@ def _request(base: Problem, source: Source, batch: int | None, optimizer: str | 
         )
     if conditions is None:
         _warn("This plan's file does not say its bandwidths, so times are for TorchRec's defaults.")
-    elif batch > conditions.batch_size and not conditions.reserved_for_ids:
+    elif batch > conditions.batch_size and (
+        conditions.traced_batch_bytes or not conditions.reserved_for_ids
+    ):
         _refuse_fixed_reserve(base, conditions.batch_size, batch)
     # Only the tables are priced again, so the plan's rules, goals and groups are left out.
     bare = replace(
@@ -114,7 +116,7 @@ def _request(base: Problem, source: Source, batch: int | None, optimizer: str | 
         ranks_per_host=base.ranks_per_host,
         ascend_range=False,
     )
-    setup = with_saved_settings(given, bare, source)
+    setup = with_saved_settings(given, bare)
     return load_workload(source, setup, DEFAULT_GOALS, earlier=bare).request
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,12 +20,12 @@ from ilp_planner.commands.settings import Goals, Setup
 from ilp_planner.files.numbers import parse_share
 from ilp_planner.files.tablelist import DTYPES, OPTIMIZERS, TableSpec, canonical, read_tables
 from ilp_planner.files.text import PathLike
+from ilp_planner.problem.assumptions import batch_size_of
 from ilp_planner.problem.data import Problem
 from ilp_planner.problem.errors import (
     InvalidInputError,
     NoPlanError,
     PlanningError,
-    PlanningWarning,
 )
 from ilp_planner.problem.settings import Objective, SearchSpace, objective_for
 from ilp_planner.problem.traffic import NO_TRAFFIC
@@ -95,7 +94,9 @@ def load_workload(
     optimizer = setup.optimizer and _choice("--optimizer", setup.optimizer, OPTIMIZERS)
     profile, rules, solver = read_profile(setup, device), setup.rules(), goals.solver()
     objective = objective_after(earlier, goals, bool(profile)) if earlier else Objective()
+    limits = objective.limits  # A flag replaces only the limit on its own goal.
     objective = objective_for(goals.applied_to(objective_for(objective, profile)), profile)
+    objective = dataclasses.replace(objective, limits={**limits, **objective.limits})
     require_timeout(goals.timeout)
 
     from ilp_planner.adapter import compat
@@ -115,7 +116,8 @@ def load_workload(
     sharders = parts.get("sharders") or building.default_sharders()
     found = find_tables(parts["module"], sharders, {})
     traffic = setup.traffic([name for _, name in found], checked_traffic(parts.get("traffic")))
-    reservation, optimizers = building.build_reservation(reserve, setup.rank_reserves()), {}
+    dense = (reserved_in(earlier).traced, batch_size_of(earlier) or 1) if earlier else ()
+    reservation, optimizers = building.build_reservation(reserve, setup.rank_reserves(), *dense), {}
     if earlier:
         before = tables_before(earlier, {key: one.weight.shape[1] for key, one in found.items()})
         rules, optimizers = (
@@ -125,9 +127,6 @@ def load_workload(
         for key, old in before.items():
             if (known := traffic_before(traffic_of(found[key], traffic), old)) != NO_TRAFFIC:
                 traffic[found[key].full_name] = known
-        if tables is not None and earlier.conditions and earlier.conditions.traced_batch_bytes:
-            _warn_of_larger_batch(earlier.conditions.batch_size, setup.batch_size or 0)
-            reservation.traced_step = reserved_in(earlier).traced  # `reserve_rank` has its bytes.
     lacking = building.declare_missing_optimizers(
         found.values(), lambda key: optimizer or optimizers.get(key)
     )
@@ -184,16 +183,6 @@ def load_workload(
     )
     assumed += [f"the settings of {setup.previous}"] if earlier and setup.previous else []
     return Workload(request, cluster, parts.get("args"), tuple(assumed), setup)
-
-
-def _warn_of_larger_batch(traced: int, batch: int) -> None:
-    if batch > traced:
-        warnings.warn(
-            f"The reserve for the dense model was traced at a batch of {traced:,}, and {batch:,} "
-            "needs more. Give the model's factory in place of the table list, or --reserve-rank.",
-            PlanningWarning,
-            stacklevel=4,
-        )
 
 
 def _choice(flag: str, word: str, spellings: Mapping[str, str]) -> str:

@@ -101,9 +101,10 @@ def _sections(text: str) -> Iterator[_Section]:
 
 def _collective_in(words: str) -> Collective | None:
     """Reads a test's or a file's name. `alltoallv` is another test than `alltoall`."""
-    parts = re.findall("[a-z]+", words.lower().replace("perf", " "))
-    spans = {"".join(parts[start : start + n]) for start in range(len(parts)) for n in (1, 2, 3)}
-    found = [name for key, name in _NAMES.items() if key in spans and f"{key}v" not in spans]
+    if re.search(r"(toall|to_all|gather|scatter)v(perf|[^a-z0-9]|$)", words.lower()):
+        return None
+    letters = re.sub("[^a-z]", "", words.lower())
+    found = [name for key, name in _NAMES.items() if key in letters]
     return found[0] if len(found) == 1 else None
 
 

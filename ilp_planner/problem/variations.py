@@ -91,6 +91,20 @@ def _resized(problem: Problem, rank: Capacity, tier: str, total: int) -> Capacit
     return replace(rank, hbm_bytes=free, reserved_hbm_bytes=total - free)
 
 
+def dense_reserve_bytes(problem: Problem) -> int:
+    """Returns the part of every rank's reserve that is for the dense model.
+
+    A file before format 4 does not say. Its reserve is a trace, unless it grew with the ids. Then
+    it is TorchRec's default, which is six times the parameters.
+    """
+    saved, fixed = problem.conditions, min(fixed_reserve_bytes(problem, r) for r in problem.ranks)
+    if saved and saved.counts_peak:
+        return saved.reserved_for_dense
+    if saved and saved.reserved_for_ids:
+        return max(0, min(fixed - saved.reserved_for_ids, 6 * problem.dense_bytes))
+    return fixed
+
+
 def fixed_reserve_bytes(problem: Problem, rank: Capacity) -> int:
     """Returns the part of the rank's reserve that does not grow with the device."""
     if problem.device == "cpu":

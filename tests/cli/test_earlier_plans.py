@@ -1,11 +1,15 @@
 """Flags that repeat, that an earlier plan supplies, or that name another file."""
 
+from dataclasses import replace
+
 import pytest
 
-from ilp_planner import Goals, Objective, Setup, load_plan
+from ilp_planner import Goals, Objective, Setup, load_plan, save_plan, solve
 from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.variations import fixed_reserve_bytes
 from tests.cli.test_commands import CLUSTER, TABLES, data_of, run
 from tests.support.models import GIB
+from tests.support.samples import PEAK_PLAN
 
 FLAGS = (
     *("--ranks", 4, "--ranks-per-host", 2, "--device", "h100", "--hbm", "64GiB"),
@@ -29,7 +33,7 @@ def again(old, tmp_path, *flags):
 
 def test_the_previous_plans_settings_hold(old, tmp_path):
     (shown, new), before = again(old, tmp_path), load_plan(old[1]).problem
-    assert shown["conditions"] == old[2]["conditions"]
+    assert shown["conditions"].items() <= old[2]["conditions"].items()
     assert (new.ranks, new.rules, new.objective) == (before.ranks, before.rules, before.objective)
     assert new.conditions == before.conditions
     assert [table.demand for table in new.tables] == [table.demand for table in before.tables]
@@ -71,3 +75,35 @@ def test_an_output_replaces_only_its_own_kind_or_an_empty_file(flag, tmp_path):
             assert result.exit_code == 0 and path.stat().st_size
         else:
             assert result.exit_code == 2 and path.read_bytes() == before
+
+
+def test_a_new_limit_leaves_the_limits_on_other_goals(old, tmp_path):
+    again(old, tmp_path, "--limit", "peak_hbm=30GiB")
+    _, new = again((old[0], tmp_path / "new.json"), tmp_path, "--limit", "max_rank=80ms")
+    assert new.objective.limits == {"peak_hbm": 30 * GIB, "max_rank": 80}
+
+
+def test_a_traced_reserve_outlasts_other_flags_and_grows_with_the_batch(tmp_path):
+    (tables := tmp_path / "t.csv").write_text(
+        "name,rows,dim\n" + "".join(f"t{n},1000,32\n" for n in range(6))
+    )
+    traced = load_plan(PEAK_PLAN).problem
+    save_plan(solve(replace(traced, rising_hosts=())), old := tmp_path / "old.json")
+    size, batch = traced.conditions.reserved_for_dense, traced.conditions.batch_size
+    flags = "--reserve-rank", "0=1MiB", "--ranks", 8, "--batch-size", 4 * batch
+    _, new = again((tables, old), tmp_path, *flags)
+    assert (new.conditions.reserved_for_dense, new.conditions.recomputed) == (
+        4 * size,
+        ("blocks.0",),
+    )
+    more = [fixed_reserve_bytes(new, rank) - new.conditions.reserved_for_ids for rank in new.ranks]
+    assert more == pytest.approx([4 * size + 2**20] + [4 * size] * 7, abs=2)
+    larger = "--tables", tables, "--batch-size", 8 * batch
+    assert run("verify", tmp_path / "new.json", *larger).exit_code == 2
+
+
+def test_a_plan_for_other_ranks_is_kept_when_the_output_replaces_it(tmp_path):
+    for ranks in (2, 2, 1):
+        data_of("plan", TABLES, "--ranks", ranks, "--hbm", "80GiB", "-o", tmp_path / "p.json")
+    found = {one.name: len(load_plan(one).problem.ranks) for one in tmp_path.iterdir()}
+    assert found == {"p.json": 1, "p.replaced-1.json": 2}

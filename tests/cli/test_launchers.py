@@ -31,6 +31,7 @@ def test_a_task_gets_its_place_or_is_told_what_it_lacks(variables):
 def test_torchrun_under_srun_must_join_all_the_tasks():
     torchrun = {**SRUN, "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "8"}
     assert torchrun_variables({**torchrun, "GROUP_WORLD_SIZE": "4"}) == {}
+    assert torchrun_variables({**torchrun, "GROUP_WORLD_SIZE": "1", "SLURM_NNODES": "1"}) == {}
     with pytest.raises(InvalidInputError, match="joins only 1 of them"):
         torchrun_variables({**torchrun, "GROUP_WORLD_SIZE": "1"})
 

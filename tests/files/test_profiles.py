@@ -167,3 +167,9 @@ def test_logs_need_no_torch(tmp_path):
     arguments = ["calibrate", "--nccl-tests", tmp_path / "a.log", "-o", tmp_path / "p.json"]
     subprocess.run([sys.executable, "-c", code, *arguments], check=True)
     assert load_profile(tmp_path / "p.json").name == "h100 with nccl-tests"
+
+
+@pytest.mark.parametrize("name", ["alltoall_v2", "ncclalltoall", "AllToAllTest"])
+def test_an_unnamed_test_is_read_from_any_file_name_that_holds_it(name, tmp_path):
+    (path := tmp_path / f"{name}.log").write_text(UNNAMED)
+    assert [run.collective for run in read_nccl_log(path)] == ["all_to_all"]

@@ -1,8 +1,10 @@
 """Builds TorchRec's objects from plain descriptions, for planning without a model or a cluster."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ from torchrec.distributed.types import CacheParams
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.hardware import bandwidth_arguments
 from ilp_planner.adapter.read.optimizers import optimizer_state
+from ilp_planner.adapter.read.reserved import TracedStep
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
 from ilp_planner.costs.devices import Device
 from ilp_planner.files.tablelist import TableSpec
@@ -130,27 +133,40 @@ def build_topology(
     )
 
 
-class _WithRankReserves(HeuristicalStorageReservation):
-    """TorchRec's default reservation, and so many bytes more on some ranks."""
+class _DefaultWithMore(HeuristicalStorageReservation):
+    """TorchRec's default reservation, more on some ranks, and an earlier plan's dense model.
 
-    def __init__(self, share: float, by_rank: Mapping[int, int]) -> None:
+    That model's reserve was for a batch of `earlier_batch`. If it was traced, it grows in
+    proportion to a larger batch, which is more than the model's activations do.
+    """
+
+    def __init__(
+        self, share: float, by_rank: Mapping[int, int], earlier: TracedStep, earlier_batch: int
+    ) -> None:
         super().__init__(share)
-        self._by_rank = by_rank
+        self._by_rank, self._earlier, self._earlier_batch = by_rank, earlier, earlier_batch
 
-    def reserve(self, *args: Any, **kwargs: Any) -> Topology:
-        reserved = super().reserve(*args, **kwargs)
+    def reserve(self, topology: Topology, batch_size: int, *args: Any, **kwargs: Any) -> Topology:
+        reserved = super().reserve(topology, batch_size, *args, **kwargs)
+        step, own = self._earlier, compat.reserved_for_dense(self)
+        growth = max(1, batch_size / self._earlier_batch) if step.batch_bytes else 1
+        size = max(own, math.ceil(step.size * growth))
+        self.traced_step = replace(step, size=size, batch_bytes=int(step.batch_bytes * growth))
         tier = device_tier(reserved.compute_device)
         for device in reserved.devices:
-            left = getattr(device.storage, tier) - self._by_rank.get(device.rank, 0)
-            setattr(device.storage, tier, left)
+            more = size - own + self._by_rank.get(device.rank, 0)
+            setattr(device.storage, tier, getattr(device.storage, tier) - more)
         return reserved
 
 
 def build_reservation(
-    share: float, by_rank: Mapping[int, int] | None = None
+    share: float,
+    by_rank: Mapping[int, int] | None = None,
+    earlier: TracedStep | None = None,
+    earlier_batch: int = 1,
 ) -> HeuristicalStorageReservation:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # It is still TorchRec's own default.
-        return (
-            _WithRankReserves(share, by_rank) if by_rank else HeuristicalStorageReservation(share)
-        )
+        if not by_rank and not (earlier and earlier.size):
+            return HeuristicalStorageReservation(share)
+        return _DefaultWithMore(share, by_rank or {}, earlier or TracedStep(), earlier_batch)

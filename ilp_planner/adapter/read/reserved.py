@@ -6,7 +6,7 @@ from typing import Any
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
 from ilp_planner.problem.data import Problem
-from ilp_planner.problem.variations import fixed_reserve_bytes
+from ilp_planner.problem.variations import dense_reserve_bytes, fixed_reserve_bytes
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,10 @@ def reserved_by(reservation: Any) -> Reserved:
 
 
 def reserved_in(problem: Problem) -> Reserved:
-    """Reads what a saved problem's reservation set aside.
-
-    A file before format 4 does not say whether its fixed reserve is a trace. It is taken for one,
-    unless it grew with the ids, as stock's does.
-    """
-    share, saved = problem.reserved_share, problem.conditions
-    fixed = min(fixed_reserve_bytes(problem, rank) for rank in problem.ranks)
+    """Reads what a saved problem's reservation set aside."""
+    share, saved, size = problem.reserved_share, problem.conditions, dense_reserve_bytes(problem)
     if saved and (saved.counts_peak or saved.reserved_for_ids):
-        size = saved.reserved_for_dense
+        fixed = min(fixed_reserve_bytes(problem, rank) for rank in problem.ranks)
         traced = TracedStep(size, saved.traced_batch_bytes, None, saved.recomputed)
         return Reserved(share, min(saved.reserved_for_ids, fixed), size, traced)
-    return Reserved(share, 0, fixed, TracedStep(fixed, fixed))
+    return Reserved(share, 0, size, TracedStep(size, size))
