@@ -34,10 +34,16 @@ class Avoided:
             return None
         if runtime.is_placeholder(self.table, runtime.split_in(option)):
             return None
-        width = previous.sizes[0][1] if previous and previous.sizes else None
-        if previous and way == way_of_training(previous.kernel, width):
+        if previous and self._was_trained(way, previous):
             return None
         return f"{change}: keep_training=False allows that"
+
+    def _was_trained(self, way: int | None, previous: TableSharding) -> bool:
+        """A table whose dim has changed is a new one. TorchRec lists no sizes for a replica."""
+        if previous.shape is None:
+            return way is None and previous.kernel == "dense"
+        is_same = previous.shape[1] == self.table.facts.weight.shape[1]
+        return is_same and way == way_of_training(previous.kernel, previous.sizes[0][1])
 
 
 def avoided_among(model: Model, table: ModelTable, options: Sequence[Option]) -> Avoided:

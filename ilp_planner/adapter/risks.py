@@ -272,6 +272,19 @@ def _shared_risks(model: Model, options: Iterable[Sequence[Option]]) -> dict[str
     return names
 
 
+def warn_of_other_training(tables: Iterable[ModelTable | None], saved: PlanResult) -> None:
+    """Warns of a saved plan that changes the training of optimizers which it was not made for."""
+    names, conditions = defaultdict(list), saved.problem.conditions
+    for table, (old, option, _) in zip(tables, saved.choices(), strict=True):
+        if table and (change := change_of_training(table, option)):
+            planned_for = old.demand.optimizer if old.demand else None
+            is_assumed = planned_for == "EXACT_SGD" and not (conditions and conditions.declares_sgd)
+            if is_assumed or planned_for != table.optimizer.name:
+                words = f"the saved plan was made for another optimizer, and {change}"
+                names[f"{words}. Plan afresh, for this model"].append(table.facts.full_name)
+    _warn(names)
+
+
 def warn_of_risks(model: Model, result: PlanResult) -> None:
     """Gives one warning for each risk, which names the tables that have it."""
     names = _shared_risks(model, ([option] for _, option, _ in result.choices()))

@@ -9,7 +9,7 @@ from ilp_planner.analysis.conflict import Conflict, least_bytes, user_rules
 from ilp_planner.analysis.parameters import TUNING
 from ilp_planner.analysis.probing import Changes, Reprice, least, rank_counts
 from ilp_planner.analysis.trials import probe
-from ilp_planner.problem.assumptions import batch_size_of
+from ilp_planner.problem.assumptions import batch_size_of, may_replicate
 from ilp_planner.problem.data import MAX_RANKS, TIERS, USUAL_RANKS_PER_HOST, Option, Problem, Table
 from ilp_planner.problem.errors import PlanningError
 from ilp_planner.problem.own_batch import own_batch_bytes
@@ -29,8 +29,8 @@ class Fix:
 
     Attributes:
         kind: `hbm`, `ddr` or `ssd` (`amount` more bytes on each device), `ranks`
-            (`amount` ranks), `batch_size` (of `amount`), `allow`, `index_dedup`, `keep_training` or
-            `drop_rule`.
+            (`amount` ranks), `batch_size` (of `amount`), `allow`, `index_dedup`, `keep_training`,
+            `dense_optimizer` or `drop_rule`.
     """
 
     kind: str
@@ -47,6 +47,7 @@ def find_fixes(
         fixes += _more_memory(problem, tier, stop.share_with_time(TUNING.memory_fix_share))
     if reprice:
         fixes += _index_dedup(problem, reprice, stop) if conflict.tiers else ()
+        fixes += _stateless_replicas(problem, reprice, stop) if conflict.tiers else ()
         fixes += _smaller_batch(problem, reprice, stop) if conflict.tiers else ()
         fixes += _more_options(
             problem, conflict, reprice, stop.share_with_time(TUNING.option_fixes_share)
@@ -105,6 +106,17 @@ def _free_training(problem: Problem, reprice: Reprice, stop: StoppingRule) -> It
         yield Fix(
             "keep_training",
             "Pass keep_training=False (--no-keep-training), which changes what some tables learn.",
+        )
+
+
+def _stateless_replicas(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iterator[Fix]:
+    is_assumed = problem.conditions and not problem.conditions.dense_optimizer
+    changes = Changes(dense_optimizer="sgd")
+    if is_assumed and may_replicate(problem) and _outcome(reprice, changes, stop) == "plan":
+        yield Fix(
+            "dense_optimizer",
+            "If plain SGD trains replicated tables, and not Adam, pass dense_optimizer='sgd' "
+            "(--dense-optimizer sgd).",
         )
 
 

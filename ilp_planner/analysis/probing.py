@@ -22,6 +22,7 @@ class Changes:
         index_dedup: Sequence tables send only their distinct ids.
         batch_size: Another batch on each rank.
         frees_training: Options that change how a table is trained are allowed.
+        dense_optimizer: What trains the replicated tables.
     """
 
     ranks: int | None = None
@@ -29,6 +30,7 @@ class Changes:
     index_dedup: bool = False
     batch_size: int | None = None
     frees_training: bool = False
+    dense_optimizer: str | None = None
 
 
 Reprice = Callable[[Changes], Problem]

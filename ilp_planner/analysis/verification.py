@@ -40,6 +40,10 @@ class Verdict(Rating):
     sync_ms: float = 0.0
     recomputed: tuple[str, ...] = ()
 
+    def __str__(self) -> str:
+        caveat = self.conditions.get("memory")
+        return super().__str__() + (f"\nMemory is {caveat}" if caveat else "")
+
 
 def verify_plan(
     path: PathLike,

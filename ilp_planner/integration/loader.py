@@ -15,6 +15,7 @@ from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.price.storage import CACHED
+from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
 from ilp_planner.adapter.read.hardware import within_devices
 from ilp_planner.adapter.read.recomputed import check_recomputes
 from ilp_planner.adapter.read.tables import Constraints, find_tables
@@ -28,7 +29,7 @@ from ilp_planner.integration.misfits import (
     model_misfits,
 )
 from ilp_planner.planning.request import Saved
-from ilp_planner.problem.assumptions import recomputed_in
+from ilp_planner.problem.assumptions import has_old_count, recomputed_in
 from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import DEFAULT_RESTART_TOLERANCE
@@ -36,6 +37,7 @@ from ilp_planner.problem.validation import require_number
 from ilp_planner.problem.wording import format_list
 
 logger = logging.getLogger("ilp_planner")
+_ASSUMED_ADAM = " Its replicas count with Adam's state: if they have less, give dense_optimizer=."
 
 
 def load_sharding_plan(
@@ -44,13 +46,15 @@ def load_sharding_plan(
     sharders: Sequence[Any] | None = None,
     topology: Topology | None = None,
     constraints: Constraints | None = None,
+    *,
+    dense_optimizer: DenseOptimizer | None = None,
 ) -> ShardingPlan:
     """Returns a saved plan as a `ShardingPlan`.
 
     It is refused if it does not fit the module or the topology, where those are given, or if the
     runtime would get the module wrong under it. Memory is a step's peak, whichever release saved
     it. With `sharders`, their optimizer and caches count. `constraints` supply what a file cannot
-    hold, such as cache statistics.
+    hold, such as cache statistics. `dense_optimizer` is the planner's, for files that name none.
     """
     result, constraints = load_plan(path), constraints or {}
     tables = None
@@ -69,7 +73,12 @@ def load_sharding_plan(
             f"The plan in {path} is for NPUs. Load it where torch-npu is imported."
         )
     plan = saved_sharding_plan(result, constraints)
-    _refuse(path, faults_in_running(result, plan, topology, tables, bool(sharders)))
+    faults = faults_in_running(
+        result, plan, topology, tables, bool(sharders), None, dense_optimizer
+    )
+    has_replicas = any(option.kernel == "dense" for _, option, _ in result.choices())
+    is_assumed = has_old_count(result.problem) and has_replicas and not dense_optimizer
+    _refuse(path, faults, _ASSUMED_ADAM if is_assumed else "")
     return plan
 
 
@@ -84,10 +93,10 @@ def _warn_of_recomputing(path: PathLike, result: PlanResult) -> None:
         )
 
 
-def _refuse(path: PathLike, misfits: Sequence[str]) -> None:
+def _refuse(path: PathLike, misfits: Sequence[str], advice: str = "") -> None:
     if misfits:
         raise InvalidInputError(
-            f"The plan in {path} does not fit: {format_list(misfits, 4)}. Plan again."
+            f"The plan in {path} does not fit: {format_list(misfits, 4)}. Plan again.{advice}"
         )
 
 
@@ -123,7 +132,9 @@ class ILPPlanLoader(compat.PlanLoader):
         topology = topology and within_devices(topology)
         if topology and device_misfits(result.problem, result.placements, topology):
             return None
-        if faults := faults_in_running(result, None, topology):
+        planner = compat.calling_planner()
+        batch_size = planner and compat.planner_state(planner).batch_size
+        if faults := faults_in_running(result, None, topology, batch_size=batch_size):
             logger.warning("The plan in %s does not fit: %s.", self.path, format_list(faults, 3))
             return None
         _warn_of_recomputing(self.path, result)

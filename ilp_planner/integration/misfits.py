@@ -8,8 +8,10 @@ from torchrec.distributed.types import ShardingPlan, get_tensor_size_bytes
 
 from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.price.recount import recounted, saved_tables_in
+from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
-from ilp_planner.problem.assumptions import has_old_count
+from ilp_planner.adapter.risks import warn_of_other_training
+from ilp_planner.problem.assumptions import batch_size_of, has_old_count
 from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import OTHER_PATHS, Placement, Plan, Problem, Table
 from ilp_planner.problem.matching import match_tables
@@ -85,14 +87,18 @@ def faults_in_running(
     topology: Topology | None,
     tables: Mapping[TableKey, TableFacts] | None = None,
     has_sharders: bool = False,
+    batch_size: int | None = None,
+    dense_optimizer: DenseOptimizer | None = None,
 ) -> list[str]:
     """Returns the runtime rules that the plan breaks for these tables, and the memory it lacks.
 
     The shapes are known to match. The pooling, the optimizer or the caches may have changed.
     """
-    if tables is None and not has_old_count(result.problem):
+    is_same_batch = batch_size in (None, batch_size_of(result.problem))
+    if tables is None and is_same_batch and not has_old_count(result.problem):
         return []
-    now = saved_tables_in(result, plan, tables)
+    now = saved_tables_in(result, plan, tables, batch_size, dense_optimizer)
+    warn_of_other_training(now, result)
     problem, faults = recounted(result, now, plan if has_sharders else None), []
     changed = list(problem.tables)
     for index, table in enumerate(now if tables else ()):

@@ -6,10 +6,13 @@ from typing import Any
 
 from torchrec.distributed.planner.types import ShardingOption, Topology
 
+from ilp_planner.adapter import compat
 from ilp_planner.adapter.price.catalog import Catalog, price_offers
 from ilp_planner.adapter.price.like_tables import torchrec_estimators
 from ilp_planner.adapter.price.profiled import profiled
 from ilp_planner.adapter.read.demand import Traffic
+from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
+from ilp_planner.adapter.read.hardware import room_within_devices
 from ilp_planner.adapter.read.model import Model, read_offers
 from ilp_planner.adapter.write.topology import is_for_shards_alone
 from ilp_planner.analysis.repricing import warn_of_doubts
@@ -43,10 +46,12 @@ class Plugin:
         profile: ProfileLike | None = None,
         traffic: Traffic | None = None,
         keep_training: bool = True,
+        dense_optimizer: DenseOptimizer | None = None,
     ) -> None:
         require_timeout(timeout_seconds)
         self._timeout, self._profile = timeout_seconds, as_profile(profile)
         self._traffic, self._keep_training = checked_traffic(traffic), keep_training
+        self._dense_optimizer = dense_optimizer
         self._objective = objective and objective_for(objective, self._profile)
         self._rules, self._solver = rules or PlacementRules(), solver or SolverOptions()
         self.result: PlanResult | None = None
@@ -54,8 +59,14 @@ class Plugin:
     def _read(
         self, offers: Sequence[ShardingOption], enumerator: Any, available: Topology
     ) -> Model:
-        model = read_offers(offers, enumerator, available, self._traffic, self._keep_training)
-        return replace(model, holds_own_batch=False) if is_for_shards_alone(available) else model
+        is_net = is_for_shards_alone(available)
+        if not is_net and (planner := compat.calling_planner()):
+            stock = compat.planner_state(planner)
+            share = compat.reserved_share(stock.storage_reservation)
+            available = room_within_devices(available, stock.topology, share)
+        training = self._keep_training, self._dense_optimizer
+        model = read_offers(offers, enumerator, available, self._traffic, *training)
+        return replace(model, holds_own_batch=False) if is_net else model
 
     def _price(self, model: Model) -> Catalog:
         estimators = torchrec_estimators(model, SearchSpace())

@@ -21,6 +21,7 @@ from ilp_planner.adapter.read.batches import (
 )
 from ilp_planner.adapter.read.demand import MeasuredConstraints
 from ilp_planner.adapter.read.tables import Constraints, collections_in, names_of
+from ilp_planner.adapter.read.validation import check_constraint_names
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.wording import suggest
 
@@ -57,8 +58,11 @@ def constraints_from_batches(
     if not ids:
         raise InvalidInputError("batches holds no KeyedJaggedTensor. Give at least one.")
     measured: dict[str, ParameterConstraints] = {}
-    given = constraints or {}
-    for path, configs, pooled in collections_in(module):
+    given, listed = constraints or {}, list(collections_in(module))
+    check_constraint_names(
+        given, [names_of(c.name, *_paths_up_from(path)) for path, some, _ in listed for c in some]
+    )
+    for path, configs, pooled in listed:
         for config in configs:
             names = config.feature_names or [config.name]
             if missing := [name for name in names if not samples.get(name)]:

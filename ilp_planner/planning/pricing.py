@@ -25,6 +25,7 @@ from ilp_planner.adapter.price.widening import (
     new_variants,
 )
 from ilp_planner.adapter.read import ascend
+from ilp_planner.adapter.read.dense_optimizer import name_of
 from ilp_planner.adapter.read.model import Model, read_model
 from ilp_planner.analysis.probing import Changes
 from ilp_planner.costs.replicas import for_one_group
@@ -94,12 +95,12 @@ def pricing_work(catalog: Catalog) -> float:
 
 def problem_of(request: Request, catalog: Catalog) -> Problem:
     model = catalog.model
-    dense_optimizer = request.dense_optimizer or model.reserved.traced.optimizer
+    dense_optimizer = request.dense_optimizer or model.reserved.traced.optimizer or ""
     conditions = replace(
         conditions_of(model),
         device_name=request.device_name,
         dtype=request.dtype,
-        dense_optimizer=dense_optimizer if isinstance(dense_optimizer, str) else "",
+        dense_optimizer=name_of(dense_optimizer),
         **vars(request.space),
     )
     previous = None if request.previous is None else in_model(request.previous, model)
@@ -169,6 +170,8 @@ def reprice(request: Request, catalog: Catalog, changes: Changes) -> Problem:
         raise InvalidInputError("A user's own enumerator is tied to its topology and constraints.")
     if changes.index_dedup:
         return build_problem(replace(request, index_dedup=True))
+    if changes.dense_optimizer:
+        return build_problem(replace(request, dense_optimizer=changes.dense_optimizer))
     if changes.batch_size:
         return build_problem(with_batch_size(request, changes.batch_size))
     if changes.ranks:

@@ -8,6 +8,7 @@ from ilp_planner.adapter.price.catalog import Catalog
 from ilp_planner.adapter.price.foreign import price_shardings
 from ilp_planner.adapter.read.model import Model
 from ilp_planner.adapter.read.recomputed import check_recomputes
+from ilp_planner.adapter.risks import warn_of_other_training
 from ilp_planner.planning.default_goal import with_goal_of
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.pricing import (
@@ -67,8 +68,9 @@ def resume(
 
 def _check_model(saved: Saved, request: Request, model: Model) -> None:
     """Refuses to replace another model's plan, or to run without recomputing what it must."""
-    names, own = [name for _, name in shardings_of(saved.plan)], [name for _, name in model.facts]
-    if saved.is_replaced and names and set(names).isdisjoint(own):
+    keys = in_model(shardings_of(saved.plan), model).keys()
+    if saved.is_replaced and keys and keys.isdisjoint(model.facts):
+        names, own = ([".".join(filter(None, key)) for key in some] for some in (keys, model.facts))
         found = f"this model has {format_list(own)}" if own else "the sharders find no table"
         raise InvalidInputError(
             f"The plan in {saved.source} is for the tables {format_list(names)}, and {found}. It "
@@ -98,6 +100,9 @@ def _reuse(
     priced = price_shardings(catalog, problem, shardings, request.budgets)
     if priced.plan is None or priced.faults:
         return priced.faults
+    if old:
+        tables = {table.facts.key: table for table in catalog.model.tables}
+        warn_of_other_training(map(tables.get, shardings), old)
     bound = 0.0
     if old and _covers(old.problem, problem):
         bound = cost_and_bound(old)[1]

@@ -24,6 +24,7 @@ def assumption_rows(problem: Problem, varied: str = "") -> dict[str, str]:
         "groups": _groups(problem),
         "reserved": _reserved(problem),
         "recomputed": format_list(recomputed_in(problem), 1000),
+        "replicas": _replicas(problem),
         "memory": _OLD_COUNT if has_old_count(problem) else "",
         "bandwidths": _bandwidths(problem),
         "profile": problem.step_model.profile if problem.step_model else "none",
@@ -122,6 +123,18 @@ def _batch(problem: Problem, demands: list[Demand], varied: str) -> str:
         words += ["spread evenly over the rows"] * (not known and not uneven)
         words += ["index dedup"] * any(one.index_dedup for one in demands)
     return ", ".join(words)
+
+
+def may_replicate(problem: Problem) -> bool:
+    distinct = {id(table.options): table.options for table in problem.tables}.values()
+    return any(option.kernel == "dense" for options in distinct for option in options)
+
+
+def _replicas(problem: Problem) -> str:
+    conditions = problem.conditions
+    if not (conditions and conditions.counts_peak and may_replicate(problem)):
+        return ""
+    return f"with the state of the dense optimizer: {conditions.dense_optimizer or 'adam, assumed'}"
 
 
 def recomputed_in(problem: Problem) -> tuple[str, ...]:

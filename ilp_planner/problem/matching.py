@@ -7,9 +7,15 @@ Key = tuple[str, str]
 """A module's path and a table's name."""
 
 
+def unwrapped(path: str) -> str:
+    """Returns the path as it was before `torch.compile`, checkpointing or FSDP wrapped any part."""
+    parts = path.split(".")
+    return ".".join(p for p in parts if p != "_orig_mod" and not p.endswith("_wrapped_module"))
+
+
 def ends_alike(first: str, second: str) -> bool:
-    """Whether one path is the other under some wrapper, such as `torch.compile`."""
-    short, long = sorted((first, second), key=len)
+    """Whether one path is the other under some wrapper."""
+    short, long = sorted(map(unwrapped, (first, second)), key=len)
     return not short or f".{long}".endswith(f".{short}")
 
 

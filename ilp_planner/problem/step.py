@@ -20,6 +20,7 @@ class Demand:
         scatter_wire_bytes, gather_wire_bytes: The same in a reduce-scatter, and in an all-gather.
         state_bytes, row_state_bytes: The fused `optimizer`'s state for each element and each row.
         index_dedup: The table is a sequence, and its sharder has `use_index_dedup`.
+        features: How many read the table, or 0 if that is not known.
     """
 
     batch_size: int
@@ -36,6 +37,7 @@ class Demand:
     scatter_wire_bytes: float = 4
     gather_wire_bytes: float = 4
     index_dedup: bool = False
+    features: int = 0
 
     def __post_init__(self) -> None:
         for name in set(self.__slots__) - {"optimizer", "traffic", "index_dedup"}:

@@ -14,6 +14,7 @@ from ilp_planner import (
     PlanningWarning,
     SearchSpace,
     TableTraffic,
+    load_sharding_plan,
     save_plan,
 )
 from tests.adapter.test_pricing import declare
@@ -153,3 +154,20 @@ def test_a_comparison_says_whose_plan_changes_training(tmp_path):
     (path := tmp_path / "t.csv").write_text("name,rows,dim,optimizer\na,10,16,adagrad")
     shown = run("compare", path, "--ranks", 4, "--hbm", "1GiB", "--batch-size", 4096).stdout
     assert "stock changes the training of ebc.a" in shown and "ilp-planner changes" not in shown
+
+
+def test_a_widened_table_is_not_split_at_its_old_width():
+    _, old = plan_of(
+        Model(ebc=[bag("a", 1000, 128)]), cluster(4), {"a": only("table_wise")}, ROW_WISE
+    )
+    assert freedoms(wide(), ROW_WISE, previous=old) == (False, False)
+
+
+@pytest.mark.filterwarnings("ignore:Table ebc.a. the optimizer")
+@pytest.mark.parametrize("kind", ["data_parallel", "column_wise"])
+def test_a_plan_for_another_optimizer_is_not_loaded_in_silence(kind, tmp_path):
+    save_plan(plan_of(wide(), cluster(4), {"a": only(kind)})[1], path := tmp_path / "plan.json")
+    with pytest.warns(PlanningWarning, match="was made for another optimizer"):
+        load_sharding_plan(path, wide(), sharders(**ROW_WISE))
+    with pytest.warns(PlanningWarning, match="was made for another optimizer"):
+        plan_of(wide(), cluster(4), None, ROW_WISE, plan_loader=ILPPlanLoader(path))

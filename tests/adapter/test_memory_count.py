@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torchrec import DataType
+from torchrec.distributed.planner import EmbeddingShardingPlanner
 from torchrec.distributed.planner.storage_reservations import (
     FixedPercentageStorageReservation,
     HeuristicalStorageReservation,
@@ -117,6 +118,7 @@ def test_an_old_file_opens_as_it_was_saved_and_is_loaded_by_the_real_count(tmp_p
             load_sharding_plan(path, **given)
     assert ILPPlanLoader(path, cluster(2, 2 * GIB)).load() is None
     assert load_sharding_plan(path, topology=cluster(2, 7 * GIB))
+    assert load_sharding_plan(path, topology=cluster(2, 4 * GIB), dense_optimizer="sgd")
 
 
 def test_ids_are_counted_once_whether_or_not_the_reservation_holds_them():
@@ -183,3 +185,49 @@ def test_buffers_are_shown_apart_from_weights_with_what_shrinks_them():
     with pytest.raises(PlannerError, match="of a step's buffers") as raised:
         plan_of(model, cluster(2, 1.5 * GIB), constraints, batch_size=4096)
     assert {fix.kind: fix.amount for fix in raised.value.diagnosis.fixes}["batch_size"] == 2048
+
+
+def test_one_pooling_factor_holds_for_every_feature():
+    table = sequence("a")
+    table.feature_names = list("wxyz")
+    found = [
+        plan_of(Model(ec=[table]), cluster(2), {"a": only("row_wise", pooling_factors=factors)})[1]
+        for factors in ([20.0], [20.0] * 4)
+    ]
+    assert needed(found[0]) == needed(found[1])
+
+
+def test_a_loaded_plan_is_counted_for_todays_features_and_batch(tmp_path):
+    def model(features):
+        return Model(ebc=[bag("a", 1000, 128, [f"f{n}" for n in range(features)])])
+
+    path, topology = tmp_path / "plan.json", cluster(2, GIB // 8)
+    save_plan(plan_of(model(1), topology, {"a": WHOLE}, batch_size=8192)[1], path)
+    assert load_sharding_plan(path, model(2), sharders(), topology)
+    with pytest.raises(InvalidInputError, match="does not fit"):
+        load_sharding_plan(path, model(10), sharders(), topology)
+    for batch, is_loaded in ((8192, True), (2**16, False)):
+        made = EmbeddingShardingPlanner(topology, batch, plan_loader=ILPPlanLoader(path, topology))
+        assert (
+            made.plan(model(1), sharders()).plan["ebc"]["a"].compute_kernel == "fused"
+        ) == is_loaded
+
+
+def test_the_plug_ins_plan_for_no_more_hbm_than_the_device_has():
+    def task(_):
+        torch.cuda.is_available, torch.cuda.current_device = lambda: True, lambda: 0
+        torch.cuda.get_device_properties = lambda _: SimpleNamespace(total_memory=16 * GIB)
+        model, kernels = Model(ebc=[bag("a", 20 * 2**21, 128)]), []
+        for parts in ({"proposer": ILPProposer()}, {"partitioner": ILPPartitioner()}):
+            plan = stock(cluster(1, 32 * GIB), **parts).plan(model, sharders())
+            kernels.append(plan.plan["ebc"]["a"].compute_kernel)
+        return kernels
+
+    assert on_ranks(1, task) == [["fused_uvm_caching"] * 2]
+
+
+def test_an_assumed_adam_is_shown_and_sgd_is_offered_as_a_fix():
+    model = Model(ebc=[bag("a", 2**19, 128)])
+    assert "adam, assumed" in str(plan_of(model, cluster(2, 2 * GIB), REPLICATED)[1])
+    with pytest.raises(PlannerError, match="dense_optimizer='sgd'"):
+        plan_of(model, cluster(2), REPLICATED)

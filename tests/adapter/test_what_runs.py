@@ -20,13 +20,23 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import CacheAlgorithm, CacheParams
 
 from ilp_planner import (
+    InvalidInputError,
     PlanningWarning,
     TableTraffic,
     constraints_from_batches,
     plan_2d,
     traffic_from_batches,
 )
-from tests.support.gloo import CPU, batch_for, local_parts, loss_of, on_cpu, on_ranks, train
+from tests.support.gloo import (
+    CPU,
+    batch_for,
+    features_for,
+    local_parts,
+    loss_of,
+    on_cpu,
+    on_ranks,
+    train,
+)
 from tests.support.models import (
     GIB,
     MEAN,
@@ -211,3 +221,13 @@ def test_sample_batches_show_the_type_of_their_lengths(dtype):
     for measure in (traffic_from_batches, constraints_from_batches):
         (found,) = measure(model, [batch]).values()
         assert getattr(found, "int64_lengths", False) == (dtype == torch.int64)
+
+
+def test_constraints_outlast_measuring_and_compiling():
+    model = Model(ebc=[bag("user", 9000)])
+    with pytest.raises(InvalidInputError, match="'User' matches no table"):
+        constraints_from_batches(
+            model, [features_for(model.ebc.embedding_bag_configs(), 0)], {"User": POOLED}
+        )
+    entries, _ = plan_of(torch.compile(model), cluster(2), {"ebc.user": only("row_wise")})
+    assert entries["user"].sharding_type == "row_wise"

@@ -69,7 +69,10 @@ def test_tables_are_not_guessed_where_name_and_dim_are_not_unique(saved):
 
 @pytest.mark.parametrize(
     ("names", "given", "words"),
-    [("xy", None, "this model has x, y"), ("ab", [EmbeddingCollectionSharder()], "find no table")],
+    [
+        ("xy", None, "this model has ebc.x, ebc.y"),
+        ("ab", [EmbeddingCollectionSharder()], "find no table"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::ilp_planner.PlanningWarning")
 def test_another_models_plan_is_left_untouched(names, given, words, saved):
@@ -77,6 +80,20 @@ def test_another_models_plan_is_left_untouched(names, given, words, saved):
     with pytest.raises(PlannerError, match=words):
         restart(file, model(names), given=given)
     assert [one.read_bytes() for one in file.parent.iterdir()] == [before]
+
+
+def test_tables_of_the_same_names_at_other_paths_and_dims_are_another_model(saved):
+    with pytest.raises(PlannerError, match="It is left as it is"):
+        restart(saved[0], Model(other=[bag(name, 5000, 32) for name in "ab"]))
+
+
+def test_towers_with_tables_of_one_name_are_found_when_each_is_compiled(tmp_path):
+    def towers(wrap):
+        return nn.ModuleDict({name: wrap(model("u")) for name in ("query", "item")})
+
+    old = restart(path := tmp_path / "plan.json", towers(lambda one: one)).plan
+    new = load_sharding_plan(path, towers(torch.compile)).plan
+    assert new == {key.replace(".", "._orig_mod."): value for key, value in old.items()}
 
 
 def test_each_replaced_plan_is_kept(saved):

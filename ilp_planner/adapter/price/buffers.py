@@ -90,8 +90,7 @@ class TableStep:
             return whole + sent * max(self._encoded, 2 * is_reordered)
         if facts.variable_batches:  # Features are put in order, and repeated for their samples.
             return whole + sent * (1 + max(1, self._encoded))
-        is_interleaved = table.ranks > 1 and table.exchange.several_features
-        by_columns = kind in runtime.COLUMN_TYPES and is_interleaved
+        by_columns = kind in runtime.COLUMN_TYPES and table.exchange.several_features
         is_exchanged = LAYOUT_OF_TYPE[kind] != "every_rank" and table.ranks > 1
         # The gradient is cut out of the joined one, or put in column order. Then each rank's part
         # is copied out of it, and the parts are put in a row.

@@ -14,6 +14,7 @@ from ilp_planner.adapter import runtime
 from ilp_planner.adapter.price.buffers import TableStep, own_batch_bytes
 from ilp_planner.adapter.price.storage import held_bytes
 from ilp_planner.adapter.read.demand import demand_of, with_variable_batches
+from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer, state_count
 from ilp_planner.adapter.read.exchange import Choices, exchanges_of
 from ilp_planner.adapter.read.kernels import cache_settings
 from ilp_planner.adapter.read.model import NO_DEMAND, ModelTable
@@ -31,9 +32,16 @@ _DEFAULT = ParameterConstraints()
 
 
 def saved_tables_in(
-    result: PlanResult, plan: ShardingPlan | None, model: Mapping[TableKey, TableFacts] | None
+    result: PlanResult,
+    plan: ShardingPlan | None,
+    model: Mapping[TableKey, TableFacts] | None,
+    batch_size: int | None = None,
+    dense_optimizer: DenseOptimizer | None = None,
 ) -> list[ModelTable | None]:
-    """Returns each saved table as the model has it, or without a model as its file describes it."""
+    """Returns each saved table as the model has it, or without a model as its file describes it.
+
+    The batch size and the dense optimizer are the file's, unless they are given.
+    """
     problem, chosen = result.problem, list(result.choices())
     keys = [(table.module, table.name) for table in problem.tables]
     known = (
@@ -48,11 +56,13 @@ def saved_tables_in(
         dict(zip(keys, (o for _, o, _ in chosen), strict=True)),
     )
     choices = [(table, _choice(table, options[table.key])) for table in listed]
-    exchanges = exchanges_of(choices, batch_size_of(problem) or 0)
+    exchanges = exchanges_of(choices, batch_size or batch_size_of(problem) or 0)
+    named = problem.conditions and problem.conditions.dense_optimizer
+    dense_states = state_count(dense_optimizer or named or None)
     shardings = shardings_of(plan or result)
 
     def now(saved: Table, own: TableFacts) -> ModelTable:
-        demand, exchange = _demand(saved, own), exchanges[own.key]
+        demand, exchange = _demand(saved, own, batch_size), exchanges[own.key]
         if demand.bags:
             exchange = replace(
                 exchange, bags=demand.bags, samples=max(exchange.samples, demand.bags)
@@ -68,6 +78,7 @@ def saved_tables_in(
             exchange=exchange,
             ranks=len(problem.ranks),
             is_copied=bool(problem.replicas and problem.replicas.count > 1),
+            dense_states=dense_states,
         )
         return table.under(shardings[own.key].settings)
 
@@ -89,14 +100,19 @@ def _choice(table: TableFacts, option: Option) -> Choices:
     return Choices(frozenset([option.sharding_type]), frozenset([option.kernel]), max(1, shards))
 
 
-def _demand(saved: Table, facts: TableFacts) -> Demand:
-    """It is the file's, unless a constraint now says what a batch asks."""
-    old, given = saved.demand, facts.constraint
-    if old is None or (given.pooling_factors == _DEFAULT.pooling_factors and not given.batch_sizes):
-        return old or NO_DEMAND
+def _demand(saved: Table, facts: TableFacts, batch_size: int | None) -> Demand:
+    """It is the file's, for today's features and batch, unless a constraint says what that asks."""
+    if (old := saved.demand) is None:
+        return NO_DEMAND
+    given, batch_size = facts.constraint, batch_size or old.batch_size
+    if given.pooling_factors == _DEFAULT.pooling_factors and not given.batch_sizes:
+        features = len(getattr(facts.config, "feature_names", ()))
+        known = old.features or old.bags / old.batch_size or features
+        growth = batch_size / old.batch_size * (max(1, features / known) if known else 1)
+        return replace(old, batch_size=batch_size, ids=old.ids * growth, bags=old.bags * growth)
     offer = SimpleNamespace(
         input_lengths=given.pooling_factors,
-        batch_size=old.batch_size,
+        batch_size=batch_size,
         is_pooled=facts.pooled,
         output_dtype=given.output_dtype,
     )

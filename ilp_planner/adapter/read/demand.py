@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 from torchrec.distributed.planner.constants import POOLING_FACTOR
@@ -34,11 +34,10 @@ def demand_of(
     traffic: Traffic,
     index_dedup: bool,
 ) -> Demand:
-    """Every feature of the table gets an output, even where TorchRec counts only one."""
+    """Every feature of the table gets ids and an output, even where TorchRec counts only one."""
     factors = list(offer.input_lengths)
     features = max(len(factors), len(getattr(table.config, "feature_names", ())))
-    if factors == [POOLING_FACTOR]:
-        factors *= features
+    factors = list(islice(cycle(factors), features))
     poolings = cycle(table.constraint.num_poolings or [1.0])
     sizes = cycle(table.constraint.batch_sizes or [offer.batch_size])
     bags = [next(poolings) * next(sizes) for _ in factors]
@@ -54,7 +53,7 @@ def demand_of(
     return Demand(
         batch_size=int(offer.batch_size),
         ids=float(sum(factor * count for factor, count in zip(factors, bags, strict=True))),
-        bags=float(sum(bags) * features / len(factors)) if offer.is_pooled else 0.0,
+        bags=float(sum(bags)) if offer.is_pooled else 0.0,
         element_bytes=table.element_bytes,
         output_bytes=output_bytes,
         forward_wire_bytes=wire_bytes[0],
@@ -66,6 +65,7 @@ def demand_of(
         row_state_bytes=optimizer.bytes_per_row,
         traffic=traffic_of(table, traffic),
         index_dedup=not offer.is_pooled and (index_dedup or compat.dedups_ids(table.sharder)),
+        features=features,
     )
 
 
@@ -89,7 +89,12 @@ def measured_pooling(
         if factors and given.pooling_factors == [POOLING_FACTOR]:
             if given.batch_sizes or given.num_poolings:  # Like its factors, these have one value.
                 bags = (given.batch_sizes or [batch_size])[0] * (given.num_poolings or [1])[0]
-                factors = [sum(factors) * batch_size / bags if bags else 0.0]
+                factors = [factor * batch_size / bags if bags else 0.0 for factor in factors]
+                sizes, poolings = (
+                    some and some[:1] * len(factors)
+                    for some in (given.batch_sizes, given.num_poolings)
+                )
+                given = replace(given, batch_sizes=sizes, num_poolings=poolings)
             found[table.full_name] = replace(given, pooling_factors=factors)
     return found
 

@@ -30,7 +30,7 @@ def state_count(optimizer: DenseOptimizer | None) -> int:
     """Returns how many tensors of a parameter's size it keeps. An unknown one is Adam."""
     if optimizer is None:
         return ADAM_STATES
-    build = builder_of(optimizer)
+    build, built = builder_of(optimizer), None
     try:
         with torch.inference_mode(False):
             weight = torch.nn.Parameter(torch.ones(8, 8, device="cpu"))
@@ -38,8 +38,17 @@ def state_count(optimizer: DenseOptimizer | None) -> int:
             built = build([weight])
             built.step()
     except Exception as error:
+        if built and any(group.get("capturable") for group in built.param_groups):
+            return ADAM_STATES  # It takes steps only on a GPU.
         raise InvalidInputError(
             f"The dense optimizer {optimizer!r} cannot take a step: {error}. Give a name such as "
             "'adam', or what builds an optimizer from a list of parameters."
         ) from error
     return sum(getattr(one, "shape", None) == weight.shape for one in built.state[weight].values())
+
+
+def name_of(optimizer: DenseOptimizer) -> str:
+    """A file names a user's own optimizer by the common one that keeps as much state."""
+    if isinstance(optimizer, str):
+        return optimizer
+    return ("sgd", "adagrad", "adam")[min(state_count(optimizer), ADAM_STATES)]

@@ -1,6 +1,7 @@
 """Reads the topology of a running job from its process group and its devices."""
 
 import copy
+import math
 import socket
 import warnings
 from collections import Counter
@@ -121,6 +122,18 @@ def within_devices(topology: Topology, by_rank: Sequence[int | None] = ()) -> To
     for device, size in zip(topology.devices, real, strict=True):
         device.storage.hbm = size
     return topology
+
+
+def room_within_devices(available: Topology, whole: Topology, reserved_share: float) -> Topology:
+    """Does the same for what a reservation has left of the `whole` topology."""
+    if (real := within_devices(whole)) is whole:
+        return available
+    available = copy.deepcopy(available)
+    for left, claimed, own in zip(available.devices, whole.devices, real.devices, strict=True):
+        left.storage.hbm -= math.ceil(
+            (claimed.storage.hbm - own.storage.hbm) * (1 - reserved_share)
+        )
+    return available
 
 
 def device_bytes_by_rank(topology: Topology, pg: dist.ProcessGroup) -> list[int | None]:

@@ -17,7 +17,7 @@ from ilp_planner.adapter.read.demand import (
     measured_pooling,
     with_variable_batches,
 )
-from ilp_planner.adapter.read.dense_optimizer import ADAM_STATES, state_count
+from ilp_planner.adapter.read.dense_optimizer import ADAM_STATES, DenseOptimizer, state_count
 from ilp_planner.adapter.read.exchange import Exchange, choices_among, exchanges_of
 from ilp_planner.adapter.read.inputs import ModelInputs, after_reservation
 from ilp_planner.adapter.read.kernels import CacheSettings, cache_settings
@@ -150,7 +150,7 @@ def read_model(inputs: ModelInputs, check_time: Callable[[int], None] | None = N
     facts = find_tables(inputs.module, inputs.sharders, inputs.constraints)
     check = partial(check_time, len(facts)) if check_time and not inputs.enumerator else _go_on
     validation.check_tables(facts, topology.compute_device)
-    validation.check_constraint_names(inputs.constraints, facts.values())
+    validation.check_constraint_names(inputs.constraints, [t.names for t in facts.values()])
     validation.check_enumerator_constraints(inputs.enumerator, facts.values())
     listed = collections_in(inputs.module) if inputs.traffic else ()
     others = [(path, config.name) for path, configs, _ in listed for config in configs]
@@ -207,6 +207,7 @@ def read_offers(
     available: Topology,
     traffic: Traffic,
     keep_training: bool,
+    dense_optimizer: DenseOptimizer | None,
 ) -> Model:
     """Reads the model as a proposer or a partitioner sees it, which is only through its offers."""
     facts = tables_of_options(offers, enumerator)
@@ -214,12 +215,12 @@ def read_offers(
     validation.check_tables(facts, available.compute_device)
     validation.check_traffic(traffic, facts)
     constraints = compat.enumerator_state(enumerator).constraints
-    validation.check_constraint_names(constraints, facts.values())
+    validation.check_constraint_names(constraints, [t.names for t in facts.values()])
     validation.check_enumerator_constraints(enumerator, facts.values())
     memory = _memory_under(enumerator)
     return Model(
         facts,
-        _with_offers(facts, offers, available, traffic),
+        _with_offers(facts, offers, available, traffic, dense_states=state_count(dense_optimizer)),
         available,
         available,
         enumerator,

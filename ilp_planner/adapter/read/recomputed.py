@@ -6,16 +6,15 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.matching import ends_alike
-
-_WRAPPED = "_checkpoint_wrapped_module"
+from ilp_planner.problem.matching import ends_alike, unwrapped
 
 
 def _modules(model: nn.Module) -> dict[str, nn.Module]:
     """Returns the submodules under the paths that they had before any was wrapped."""
     found: dict[str, nn.Module] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        found.setdefault(".".join(part for part in path.split(".") if part != _WRAPPED), module)
+        if not isinstance(found.get(plain := unwrapped(path)), CheckpointWrapper):
+            found[plain] = module
     return found
 
 

@@ -13,6 +13,7 @@ from torchrec.modules.embedding_configs import PoolingType
 
 from ilp_planner.adapter import compat
 from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.matching import unwrapped
 
 Constraints = Mapping[str, ParameterConstraints]
 TableKey = tuple[str, str]
@@ -88,7 +89,8 @@ class TableFacts:
 
 
 def names_of(name: str, *paths: str) -> tuple[str, ...]:
-    return *(f"{path}.{name}" for path in paths if path), name
+    spellings = dict.fromkeys((*paths, *map(unwrapped, paths)))
+    return *(f"{path}.{name}" for path in spellings if path), name
 
 
 def constraint_for(constraints: Constraints, names: Iterable[str]) -> ParameterConstraints:

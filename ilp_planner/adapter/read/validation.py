@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torchrec.distributed.planner.constants import POOLING_FACTOR
@@ -110,15 +110,18 @@ def check_traffic(
             )
 
 
-def _unused(constraints: Constraints, tables: Iterable[TableFacts]) -> list[str]:
-    names = {name for table in tables for name in table.names}
+def _unused(constraints: Constraints, tables: Iterable[Sequence[str]]) -> list[str]:
+    names = {name for some in tables for name in some}
     return [name for name in constraints if name not in names]
 
 
-def check_constraint_names(constraints: Constraints, tables: Collection[TableFacts]) -> None:
-    """Refuses a name that, but for its case or outer spaces, is an unconstrained table's."""
-    bare = (table for table in tables if not any(map(constraints.get, table.names)))
-    meant = {name.strip().casefold(): name for table in bare for name in table.names}
+def check_constraint_names(constraints: Constraints, tables: Collection[Sequence[str]]) -> None:
+    """Refuses a name that, but for its case or outer spaces, is an unconstrained table's.
+
+    `tables` has the names of each one.
+    """
+    bare = (names for names in tables if not any(map(constraints.get, names)))
+    meant = {name.strip().casefold(): name for names in bare for name in names}
     for name in _unused(constraints, tables):
         if right := meant.get(str(name).strip().casefold()):
             raise InvalidInputError(
@@ -141,7 +144,7 @@ def check_enumerator_constraints(enumerator: Any, tables: Iterable[TableFacts]) 
 def warn_of_likely_slips(constraints: Constraints, tables: Mapping[TableKey, TableFacts]) -> None:
     """Warns of constraints that match no table, and of pooling factors that nobody set."""
     names = dict.fromkeys(name for _, name in tables)
-    unused = _unused(constraints, tables.values())
+    unused = _unused(constraints, (table.names for table in tables.values()))
     for name in unused[:10]:
         _warn(f"The constraint under {name!r} matches no table. {suggest(str(name), names)}")
     if unused[10:]:
