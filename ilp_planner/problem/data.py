@@ -19,7 +19,8 @@ from ilp_planner.problem.wording import format_list, suggest
 OTHER_PATHS = "other_paths"
 MAX_TABLES = 50_000
 MAX_RANKS = 16_384
-MAX_BYTES = 2**60
+MAX_BYTES = 2**53
+"""Up to here a float holds every whole number, so the solver's bounds stay true."""
 USUAL_RANKS_PER_HOST = 8
 TIERS = ("hbm", "ddr", "ssd")
 
@@ -234,7 +235,12 @@ class BudgetLimit:
     per_rank: bool = True
 
     def __post_init__(self) -> None:
-        require_whole(f"The most of budget {self.name!r}", self.most, below=MAX_BYTES + 1)
+        require_whole(f"The most of budget {self.name!r}", self.most)
+        if self.most > MAX_BYTES:
+            raise InvalidInputError(
+                f"The most of budget {self.name!r}, {self.most:,}, is over the limit of 2^53. "
+                "Count it in a larger unit."
+            )
 
 
 @dataclass(frozen=True, repr=False)
@@ -285,9 +291,9 @@ class Problem:
         object.__setattr__(self, "ranks_per_host", host)
         for rank, capacity in enumerate(self.ranks):
             sizes = capacity.hbm_bytes, capacity.ddr_bytes, capacity.ssd_bytes
-            if not all(0 <= size < MAX_BYTES for size in sizes):
+            if not all(0 <= size <= MAX_BYTES for size in sizes):
                 raise InvalidInputError(
-                    f"Rank {rank} has capacities {sizes}. Give 0 to 2^60 bytes."
+                    f"Rank {rank} has capacities {sizes}. Give 0 to 2^53 bytes (8 PiB)."
                 )
         if self.replicas:
             check_size(0, self.replicas.job_ranks)
@@ -304,6 +310,11 @@ class Problem:
             for option in table.options:
                 self._check_option(table, option)
         for table in self.tables:
+            if table.move_bytes > MAX_BYTES:
+                raise InvalidInputError(
+                    f"Table {table.full_name} has {table.move_bytes:,} bytes to move, which is "
+                    "over the limit of 2^53 (8 PiB). Split it into several tables."
+                )
             if table.stay and not (
                 0 <= table.stay.option < len(table.options)
                 and len(table.stay.ranks) == table.options[table.stay.option].shard_count
@@ -327,9 +338,10 @@ class Problem:
                 )
             if len(run.budget_loads) != len(self.budgets):
                 raise InvalidInputError(f"{what}: each run needs {len(self.budgets)} budget_loads.")
-            if max(sizes) >= MAX_BYTES or not 1 <= run.count <= MAX_RANKS:
+            if max(sizes) > MAX_BYTES or not 1 <= run.count <= MAX_RANKS:
                 raise InvalidInputError(
-                    f"{what}: a run has 1 to {MAX_RANKS:,} shards of under 2^60 bytes: {run}."
+                    f"{what}: a run has 1 to {MAX_RANKS:,} shards, and each size is at most "
+                    f"2^53 bytes (8 PiB): {run}."
                 )
         count, world, host = option.shard_count, len(self.ranks), self.ranks_per_host
         fits = {
