@@ -1,7 +1,7 @@
 """Builds a user's model from `package.module:factory`."""
 
-import importlib
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Mapping
@@ -23,14 +23,10 @@ def call_factory(reference: str) -> dict[str, Any]:
     """
     from torch import nn
 
-    module_name, _, attribute = reference.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
-        factory: Any = importlib.import_module(module_name)
-        for name in attribute.split("."):
-            factory = getattr(factory, name)
-        made = factory()
+        made = pkgutil.resolve_name(reference)()
     except Exception as error:
         raise InvalidInputError(
             f"Cannot build the model {reference}: {type(error).__name__}: {error}. Give a table "
