@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ilp_planner.problem.goals import MOVED_BYTES, goal_named
+from ilp_planner.problem.goals import goal_named
 from ilp_planner.problem.result import (
     OPTIMAL_GAP,
     PlanResult,
@@ -31,22 +31,9 @@ def _is_same(stated: Any, actual: Any) -> bool:
     return bool(stated == actual)
 
 
-def _resized_bytes(result: PlanResult) -> int:
-    """Returns the tables that get only another cache size, which release 0.1 counted as moved."""
-    pairs = zip(result.problem.tables, result.placements, strict=True)
-    return sum(table.move_bytes for table, at in pairs if table.stays_at(at) and at != table.stay)
-
-
-def _counts_resizes(stated: Stated, result: PlanResult) -> bool:
-    resized = _resized_bytes(result)
-    return bool(resized) and stated.get("moved_bytes") == result.moved_bytes + resized
-
-
 def false_bound(stated: Stated, result: PlanResult) -> str | None:
     """Says so if the file's bound is one that its own plan refutes."""
     cost, bound = cost_and_bound(result)[0], _stated(stated, "lower_bound", result)
-    if result.goal == MOVED_BYTES.name and _counts_resizes(stated, result):
-        cost += _resized_bytes(result)
     if exceeds(bound, cost):
         return f"the file's lower bound, {bound:.6g}, is above the plan's own {cost:.6g}"
     return f"the file's lower bound, {bound:.6g}, is negative" if bound < 0 else None
@@ -54,10 +41,8 @@ def false_bound(stated: Stated, result: PlanResult) -> str | None:
 
 def trusted_bound(stated: Stated, result: PlanResult) -> float:
     """Returns the file's bound, or the one that its gap implies where that is lower."""
-    if result.goal == MOVED_BYTES.name and _counts_resizes(stated, result):
-        return 0
     cost, bound = _stated(stated, "objective", result), _stated(stated, "lower_bound", result)
-    gap = stated.get("gap") or 0
+    gap = stated["gap"]
     return max(0, cost * (1 - gap)) if gap > relative_gap(cost, bound) + 1e-9 else bound
 
 
@@ -69,11 +54,8 @@ def is_status_true(stated: Stated, result: PlanResult) -> bool:
 
 def false_claims(stated: Stated, result: PlanResult) -> Iterator[str]:
     """Yields a sentence for each wrong figure. `result` has them afresh, without a bound."""
-    skipped = [*_NOT_COMPUTED, *_FROM_THE_BOUND]
-    if _counts_resizes(stated, result):
-        skipped += ["moved_bytes", *["objective_bytes"] * (result.goal == MOVED_BYTES.name)]
     for field in dataclasses.fields(result):
-        if field.name in stated and field.name not in skipped:
+        if field.name in stated and field.name not in (*_NOT_COMPUTED, *_FROM_THE_BOUND):
             yield from _differences(field.name, stated[field.name], getattr(result, field.name))
     unused = "lower_bound_bytes" if goal_named(result.goal).is_time else "lower_bound_ms"
     yield from _differences(unused, stated[unused], None)
@@ -81,7 +63,7 @@ def false_claims(stated: Stated, result: PlanResult) -> Iterator[str]:
         yield fault
         return
     gap = relative_gap(*(_stated(stated, name, result) for name in ("objective", "lower_bound")))
-    yield from _differences("gap", stated.get("gap", gap), gap)
+    yield from _differences("gap", stated["gap"], gap)
     if (stated["status"] == "optimal") != (gap <= OPTIMAL_GAP):
         yield f"the file gives status as {stated['status']}, and the gap is {gap:.6g}"
 

@@ -1,17 +1,16 @@
 """What every JSON file that we save has in common: a kind, a format version and strict fields."""
 
-import dataclasses
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from types import GenericAlias
-from typing import Any
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 
 from ilp_planner.files.text import PathLike, read_text, write_atomically
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.wording import suggest
+
+T = TypeVar("T")
 
 
 def to_json(data: Any) -> bytes:
@@ -28,8 +27,8 @@ def write_document(path: PathLike, kind: str, version: int, fields: Mapping[str,
 
 def read_document(
     path: PathLike, kinds: Sequence[str], newest: int, most_bytes: int, advice: str
-) -> dict[str, Any]:
-    """Reads a file of one of these kinds. `advice` says how to get one."""
+) -> tuple[int, dict[str, Any]]:
+    """Returns the version and the fields of a file of these kinds. `advice` says how to get one."""
     try:
         data = msgspec.json.decode(read_text(path, most_bytes))
     except RecursionError:
@@ -38,41 +37,41 @@ def read_document(
         raise InvalidInputError(
             f"{path} is not complete JSON ({error}). Check that it was copied whole."
         ) from None
-    kind = data.get("format") if isinstance(data, dict) else None
+    kind = data.pop("format", None) if isinstance(data, dict) else None
     if kind not in kinds:
         raise InvalidInputError(
             f"{path} is not an {kinds[0]} file: its format is {kind!r}. {advice}"
         )
-    version = data.get("format_version")
+    version = data.pop("format_version", None)
     if version not in range(1, newest + 1) or isinstance(version, bool):
         newer = isinstance(version, int) and version > newest
         raise InvalidInputError(
             f"{path} has format version {version!r}, and this release reads up to {newest}."
             + (" It was saved by a newer release: upgrade ilp-planner." if newer else "")
         )
-    return data
+    return version, data
 
 
-def strict(kind: type, **nested: Any) -> Any:
-    """Returns a type with which msgspec refuses any field that this dataclass lacks.
+def read_as(kind: type[T], fields: Any, path: PathLike) -> T:
+    """Builds a dataclass from JSON data. A wrong type or an unknown field is refused by name."""
+    # It is slow to import, and not every command opens a file.
+    from pydantic import TypeAdapter, ValidationError
 
-    msgspec skips a dataclass's unknown fields, so a misspelt one would read as its default.
-    """
-    fields = [(field.name, nested.get(field.name, Any), None) for field in dataclasses.fields(kind)]
-    return msgspec.defstruct(kind.__name__, fields, forbid_unknown_fields=True)
-
-
-def list_of(kind: type, **nested: Any) -> Any:
-    return GenericAlias(list, strict(kind, **nested))
-
-
-@contextmanager
-def naming_the_field(path: PathLike, kinds: Sequence[type]) -> Iterator[None]:
-    """Names the file of a wrong value, and guesses at a misspelt field of these dataclasses."""
+    adapter = TypeAdapter(kind)
     try:
-        yield
-    except (msgspec.ValidationError, InvalidInputError) as error:
-        unknown = re.search("unknown field `(.*?)`", str(error))
-        names = dict.fromkeys(field.name for one in kinds for field in dataclasses.fields(one))
-        advice = f" {suggest(unknown[1], names)}" if unknown else ""
-        raise InvalidInputError(f"{path}: {str(error).rstrip('.')}.{advice}") from None
+        return adapter.validate_json(to_json(fields), strict=True, extra="forbid")
+    except ValidationError as error:
+        faults = error.errors()
+    # A misspelt field is both unknown and missing, and the first says more.
+    unknown = [fault for fault in faults if fault["type"] == "unexpected_keyword_argument"]
+    fault = (unknown or faults)[0]
+    place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
+    reason = fault["msg"].removeprefix("Value error, ").rstrip(".") + "."
+    if unknown:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about defaults, and only names are read.
+            schema = adapter.json_schema()
+        objects = [schema, *schema["$defs"].values()]
+        names = dict.fromkeys(name for one in objects for name in one.get("properties", ()))
+        reason = f"There is no such field. {suggest(str(fault['loc'][-1]), names)}"
+    raise InvalidInputError(f"{path}{', at ' if place else ''}{place.lstrip('.')}: {reason}")

@@ -2,14 +2,13 @@
 
 import json
 import re
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
-from ilp_planner.files.columns import Record, column_of, find_columns
+from ilp_planner.files.columns import Record, read_header, read_label
+from ilp_planner.files.numbers import unambiguous
 from ilp_planner.files.text import PathLike
 from ilp_planner.problem.data import MAX_TABLES
-from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
+from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.wording import format_list
 
 
@@ -19,11 +18,7 @@ class _Object(list[tuple[str, Any]]):
 
 def _parse_json(text: str) -> list[Any]:
     """Returns every top-level value, so that JSON Lines works too. Numbers keep their text."""
-
-    def exact(number: str) -> str:  # A fourth decimal keeps 1.234 from being read as thousands.
-        return number + "0" if re.fullmatch(r"\d+\.\d{3}", number) else number
-
-    decoder = json.JSONDecoder(object_pairs_hook=_Object, parse_float=exact, parse_int=str)
+    decoder = json.JSONDecoder(object_pairs_hook=_Object, parse_float=unambiguous, parse_int=str)
     values, end = [], 0
     while start := re.compile(r"\S").search(text, end):
         value, end = decoder.raw_decode(text, start.start())
@@ -31,7 +26,8 @@ def _parse_json(text: str) -> list[Any]:
     return values
 
 
-def json_records(text: str, path: PathLike) -> Iterator[Record]:
+def json_records(text: str, path: PathLike) -> tuple[list[Record], list[str]]:
+    """Returns the records, and a warning if keys beside `tables` are left out."""
     if re.search(r'"format"\s*:\s*"ilp-planner-', text[:200]):
         raise InvalidInputError(
             f"{path} is a saved problem or plan. Use `solve` or `verify` on it."
@@ -40,12 +36,8 @@ def json_records(text: str, path: PathLike) -> Iterator[Record]:
         raise InvalidInputError(f"{path} has more tables than the limit of {MAX_TABLES:,}.")
     try:
         values = _parse_json(text)
-        keys = [key for key, _ in values[0]] if values and isinstance(values[0], _Object) else []
-        if others := any(map(_is_tables, keys)) and [repr(k) for k in keys if not _is_tables(k)]:
-            words = f"{path}: These keys beside 'tables' are left out: {format_list(others)}."
-            warnings.warn(words, PlanningWarning, stacklevel=2)
-        for number, (name, entry) in enumerate(_entries(values), start=1):
-            yield _json_record(f"entry {number}", name, entry, path)
+        entries = enumerate(_entries(values), start=1)
+        records = [_json_record(f"entry {n}", name, entry, path) for n, (name, entry) in entries]
     except json.JSONDecodeError as error:
         raise InvalidInputError(
             f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. "
@@ -53,6 +45,10 @@ def json_records(text: str, path: PathLike) -> Iterator[Record]:
         ) from None
     except RecursionError:
         raise InvalidInputError(f"{path} is nested deeper than any table list.") from None
+    keys = [key for key, _ in values[0]] if values and isinstance(values[0], _Object) else []
+    others = [repr(key) for key in keys if not _is_tables(key)]
+    warning = f"These keys beside 'tables' are left out: {format_list(others)}."
+    return records, [warning] if 0 < len(others) < len(keys) else []
 
 
 def _json_record(place: str, name: str | None, entry: Any, path: PathLike) -> Record:
@@ -62,12 +58,10 @@ def _json_record(place: str, name: str | None, entry: Any, path: PathLike) -> Re
             f"{path}: {place} is {str(entry)[:60]!r}. Write each table as "
             '{"name": "user", "rows": 1000, "dim": 64}.'
         )
-    is_named = name is None or any(column_of(label) == "name" for label, _ in entry)
+    is_named = name is None or any(read_label(label).column == "name" for label, _ in entry)
     pairs = entry if is_named else [("name", name), *entry]
-    header = tuple(label for label, _ in pairs)
-    positions = find_columns(header, f"{path}, {place}")
-    cells = {column: _as_text(pairs[at][1]) for column, at in positions.items()}
-    return Record(place, cells, {column: header[at] for column, at in positions.items()}, header)
+    header = read_header([label for label, _ in pairs], f"{path}, {place}")
+    return Record(place, header, [_as_text(value) for _, value in pairs])
 
 
 def _is_tables(key: str) -> bool:

@@ -2,43 +2,44 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
+
+from babel import Locale
+from babel.numbers import parse_decimal
 
 from ilp_planner.problem.errors import InvalidInputError
 
-_NUMBER = re.compile(
-    r"\+?(?P<digits>[\d.,]*\d[.,]?)(?:e(?P<power>[+-]?\d{1,3}))?(?P<suffix>[kmb]?)", re.ASCII
-)
-_SPACED = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
-_GROUPED = {
-    mark: re.compile(rf"[1-9]\d{{0,2}}(?:\{mark}\d{{2,3}})*\{mark}\d{{3}}") for mark in ".,"
-}
+_NUMBER = re.compile(r"'?\+?([\d.,]{1,27}(?:e[+-]?\d{1,3})?)\s*([kmb]?)", re.ASCII)
+_SPACED = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))|\s(?=[kmb]$)")
+_LOCALES = ((".", Locale("en")), (".", Locale("en", "IN")), (",", Locale("de")))
+"""Each decimal mark, and a locale whose grouping of digits goes with it."""
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
 _PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-_OTHER = {".": ",", ",": "."}
 
 
-def _match(text: str) -> re.Match[str] | None:
-    text = _SPACED.sub("", text.strip().lower().removeprefix("'"))
-    return _NUMBER.fullmatch(re.sub(r"\s+(?=[kmb]$)", "", text)) if len(text) < 64 else None
-
-
-def _readings(digits: str) -> dict[str, Decimal]:
-    """Returns the value under each decimal mark with which the digits make sense."""
-    found = {}
-    for mark, other in _OTHER.items():
-        whole, _, fraction = digits.partition(mark)
-        if (other not in whole or _GROUPED[other].fullmatch(whole)) and not set(fraction) & set(
-            ".,"
-        ):
-            found[mark] = Decimal(f"0{whole.replace(other, '')}.{fraction}0")
-    return found
+@lru_cache(maxsize=2**16)
+def _readings(text: str) -> tuple[dict[str, Decimal], str]:
+    """Returns the value under each decimal mark with which it makes sense, and any k, m or b."""
+    if not (found := _NUMBER.fullmatch(_SPACED.sub("", text.strip().lower()))):
+        return {}, ""
+    values = {}
+    for mark, locale in _LOCALES:
+        with suppress(ValueError, ArithmeticError):
+            values[mark] = parse_decimal(found[1], locale, strict=True)
+    return values, found[2]
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """Returns the decimal marks that a file's numbers show."""
-    readings = (_readings(found["digits"]) for cell in cells if (found := _match(cell)))
-    return {next(iter(some)) for some in readings if len(some) == 1}
+    readings = (_readings(cell)[0] for cell in cells)
+    return {mark for values in readings if len(values) == 1 for mark in values}
+
+
+def unambiguous(number: str) -> str:
+    """Gives a program's 1.234 a fourth decimal, so that it is never read as thousands."""
+    return number + "0" if re.fullmatch(r"\d+\.\d{3}", number) else number
 
 
 def parse_number(
@@ -56,22 +57,18 @@ def parse_number(
 
     The number counts in `unit`, such as millions. It may repeat that unit, and name no other.
     """
-    found = _match(text)
-    readings = _readings(found["digits"]) if found else {}
-    if not found or not readings:
+    readings, suffix = _readings(text)
+    if not readings:
         negative = text.strip().startswith(("-", "\u2212"))
         raise ValueError("must not be negative" if negative else "is not a number")
-    if found["suffix"] and unit not in (1, _SUFFIXES[found["suffix"]]):
+    if suffix and unit not in (1, _SUFFIXES[suffix]):
         raise ValueError("has another unit than its column: write it in the column's")
-    scale = Decimal(10) ** int(found["power"] or 0) * _SUFFIXES.get(found["suffix"], unit)
-    values = {key: value * scale for key, value in readings.items()}
-    if len(set(values.values())) > 1 and mark is None:
-        is_decimal = likely in found["digits"]
-        if is_decimal == (whole and scale == 1) and not found["power"]:
-            first, second = (f"{value.normalize():f}" for value in sorted(values.values()))
-            raise ValueError(f"could be {first} or {second}: write it as one of those")
-        mark = likely if not found["power"] else next(m for m in ".," if m in found["digits"])
-    value = values.get(mark or "", next(iter(values.values())))
+    scale = _SUFFIXES.get(suffix, unit)
+    values = sorted({value * scale for value in readings.values()})
+    if len(values) > 1 and mark is None and (likely in text) == (whole and scale == 1):
+        first, second = (f"{value.normalize():f}" for value in values)
+        raise ValueError(f"could be {first} or {second}: write it as one of those")
+    value = readings[mark or likely] * scale if len(values) > 1 else values[0]
     if whole and value != value.to_integral_value():
         raise ValueError("is not a whole number")
     return value

@@ -3,16 +3,8 @@
 import os
 from importlib import resources
 
-import msgspec
-
-from ilp_planner.costs.profile import CollectiveRate, LookupRate, MachineProfile, StepRates
-from ilp_planner.files.envelope import (
-    list_of,
-    naming_the_field,
-    read_document,
-    strict,
-    write_document,
-)
+from ilp_planner.costs.profile import MachineProfile
+from ilp_planner.files.envelope import read_as, read_document, write_document
 from ilp_planner.files.text import PathLike
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.wording import format_list
@@ -24,13 +16,6 @@ PRESETS = ("a100", "h100", "h200", "b200", "gb200")
 
 ProfileLike = MachineProfile | PathLike
 """A profile, its file, or a preset's name."""
-
-_STRICT = strict(
-    MachineProfile,
-    collectives=list_of(CollectiveRate),
-    lookups=list_of(LookupRate),
-    step=strict(StepRates) | None,
-)
 
 
 def save_profile(profile: MachineProfile, path: PathLike) -> None:
@@ -50,13 +35,8 @@ def load_profile(source: PathLike) -> MachineProfile:
             f"wrote, or a preset: {format_list(PRESETS)}."
         )
     advice = "`ilp-planner calibrate` writes a profile."
-    data = read_document(source, [PROFILE], FORMAT_VERSION, MAX_FILE_BYTES, advice)
-    fields = {
-        name: value for name, value in data.items() if name not in ("format", "format_version")
-    }
-    with naming_the_field(source, (MachineProfile, CollectiveRate, LookupRate, StepRates)):
-        msgspec.convert(fields, _STRICT)
-        return msgspec.convert(fields, MachineProfile)
+    _, fields = read_document(source, [PROFILE], FORMAT_VERSION, MAX_FILE_BYTES, advice)
+    return read_as(MachineProfile, fields, source)
 
 
 def as_profile(given: ProfileLike | None) -> MachineProfile | None:

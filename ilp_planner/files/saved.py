@@ -3,84 +3,23 @@
 import dataclasses
 import re
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-import msgspec
-from msgspec import UNSET, UnsetType
+from typing import Any
 
 from ilp_planner.files.claims import false_bound, is_status_true, trusted_bound
-from ilp_planner.files.envelope import (
-    list_of,
-    naming_the_field,
-    read_document,
-    strict,
-    write_document,
-)
+from ilp_planner.files.envelope import read_as, read_document, write_document
+from ilp_planner.files.migration import FORMAT_VERSION, migrated
 from ilp_planner.files.text import PathLike
 from ilp_planner.problem.caches import stated_cache_factors
 from ilp_planner.problem.checker import find_faults
-from ilp_planner.problem.conditions import Conditions
-from ilp_planner.problem.data import (
-    BudgetLimit,
-    Capacity,
-    Option,
-    Placement,
-    Plan,
-    Problem,
-    Run,
-    Table,
-    check_size,
-)
+from ilp_planner.problem.data import Placement, Plan, Problem, Run, check_size
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.layouts import shard_boxes
 from ilp_planner.problem.loads import RankLoad
-from ilp_planner.problem.replicas import Replicas
 from ilp_planner.problem.result import PlanResult, Progress, Status, TensorParallelStats, figures_of
-from ilp_planner.problem.rules.placement import PlacementRules
-from ilp_planner.problem.settings import Objective
-from ilp_planner.problem.step import Demand, StepModel, StepPrice
-from ilp_planner.problem.traffic import TableTraffic
 from ilp_planner.problem.wording import format_list
 
-FORMAT_VERSION = 4
-"""Each version only adds fields, whose defaults mean what the earlier versions did."""
 MAX_FILE_BYTES = 2**30
 PROBLEM, PLAN = "ilp-planner-problem", "ilp-planner-plan"
-T = TypeVar("T")
-
-
-_STRICT_PROBLEM = strict(
-    Problem,
-    tables=list_of(
-        Table,
-        options=list_of(Option, runs=list_of(Run, step=strict(StepPrice) | None)),
-        stay=strict(Placement) | None,
-        demand=strict(Demand, traffic=strict(TableTraffic) | None) | None,
-    ),
-    ranks=list_of(Capacity),
-    budgets=list_of(BudgetLimit),
-    objective=strict(Objective),
-    rules=strict(PlacementRules),
-    step_model=strict(StepModel) | None,
-    replicas=strict(Replicas) | None,
-    conditions=strict(Conditions) | None,
-)
-_KINDS = (
-    Problem,
-    Table,
-    Option,
-    Run,
-    Placement,
-    Capacity,
-    Objective,
-    PlacementRules,
-    StepPrice,
-    StepModel,
-    Demand,
-    TableTraffic,
-    Replicas,
-    Conditions,
-)
 
 
 @dataclass(frozen=True)
@@ -117,19 +56,19 @@ class SavedPlan:
     reproducible: bool
     phase_seconds: dict[str, float]
     history: tuple[Progress, ...]
-    goal: str | UnsetType = UNSET
-    gap: float | UnsetType = UNSET
-    step_ms: float | UnsetType | None = UNSET
-    peak_hbm_bytes: int | UnsetType = UNSET
-    moved_bytes: int | UnsetType = UNSET
-    search_space: str | UnsetType = UNSET
-    rank_loads: tuple[RankLoad, ...] | UnsetType = UNSET
-    tensor_parallel_stats: tuple[TensorParallelStats, ...] | UnsetType = UNSET
+    goal: str
+    gap: float
+    peak_hbm_bytes: int
+    moved_bytes: int
+    search_space: str
+    rank_loads: tuple[RankLoad, ...]
+    tensor_parallel_stats: tuple[TensorParallelStats, ...]
+    step_ms: float | None = None
+    group_size: int | None = None
 
     @property
     def figures(self) -> dict[str, Any]:
-        """Those of the fields that the file has."""
-        return {name: value for name, value in vars(self).items() if value is not UNSET}
+        return dict(vars(self))
 
     @property
     def plan(self) -> Plan:
@@ -219,29 +158,30 @@ def save_plan(result: PlanResult, path: PathLike) -> None:
     _write(path, PLAN, result.problem, result_fields(result))
 
 
-def _read(path: PathLike, kinds: tuple[str, ...]) -> dict[str, Any]:
+def _read(path: PathLike, kinds: tuple[str, ...]) -> tuple[int, dict[str, Any]]:
     advice = "`ilp-planner plan` writes a plan with --output, and a problem with --export-problem."
-    return read_document(path, kinds, FORMAT_VERSION, MAX_FILE_BYTES, advice)
-
-
-def _convert(path: PathLike, data: Any, kind: type[T], problem: Any) -> T:
-    with naming_the_field(path, _KINDS):
-        if isinstance(problem, dict):
-            lists = [problem.get(name) for name in ("tables", "ranks")]
+    version, fields = read_document(path, kinds, FORMAT_VERSION, MAX_FILE_BYTES, advice)
+    if isinstance(problem := fields.get("problem"), dict):
+        lists = [problem.get(name) for name in ("tables", "ranks")]
+        try:
             check_size(*(len(some) if isinstance(some, list) else 1 for some in lists))
-        msgspec.convert(problem, _STRICT_PROBLEM)
-        return msgspec.convert(data, kind)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{path}: {error}") from None
+    return version, fields
 
 
 def load_problem(path: PathLike) -> Problem:
     """Reads the problem from a problem file, or from a plan file, which holds one."""
-    problem = _read(path, (PROBLEM, PLAN)).get("problem")
-    return _convert(path, problem, Problem, problem)
+    _, fields = _read(path, (PROBLEM, PLAN))
+    return read_as(Problem, fields.get("problem"), path)
 
 
 def read_plan(path: PathLike) -> SavedPlan:
-    data = _read(path, (PLAN,))
-    return _convert(path, data, SavedPlan, data.get("problem"))
+    """Reads a plan file of any version, as the newest would have it."""
+    version, fields = _read(path, (PLAN,))
+    saved = read_as(SavedPlan, fields, path)
+    changes = migrated(version, saved.figures, saved.problem, saved.plan)
+    return dataclasses.replace(saved, **changes)
 
 
 def load_plan(path: PathLike) -> PlanResult:

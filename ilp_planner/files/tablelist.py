@@ -1,5 +1,6 @@
 """Turns the records of a table list into checked tables."""
 
+import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,9 +8,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NoReturn
 
-from ilp_planner.files.columns import NUMERIC, Record, label_warnings, unit_of
+from ilp_planner.files.columns import NUMERIC, RATIOS, SHARES, Record, label_warnings
 from ilp_planner.files.numbers import decimal_marks, parse_number
-from ilp_planner.files.records import read_records
+from ilp_planner.files.records import Listing, read_listing
 from ilp_planner.files.text import PathLike
 from ilp_planner.files.totals import Size, find_totals, is_named_as_total
 from ilp_planner.problem.data import LAYOUT_OF_TYPE
@@ -104,19 +105,12 @@ def canonical(word: str, spellings: Mapping[str, str]) -> str:
 
 
 def read_tables(path: PathLike) -> list[TableSpec]:
-    """Reads a CSV, TSV or JSON table list. An error gives the place, the column and the value."""
-    records, delimiter = read_records(path)
-    numbers = (
-        part
-        for record in records
-        for name in NUMERIC
-        for part in _numbers(_bare(record.cells.get(name, "")))
-    )
-    marks = frozenset(decimal_marks(numbers))
-    rows = [_Cells(path, record, marks, delimiter) for record in records if not record.is_comment]
-    totals = find_totals(
-        [row.record.cells.get("name", "") for row in rows], [r.size() for r in rows]
-    )
+    """Reads a CSV, JSON or .xlsx table list. An error gives the place, column and value."""
+    listing = read_listing(path)
+    cells = (record.cell(column) for record in listing.records for column in NUMERIC)
+    marks = frozenset(decimal_marks(part for cell in set(cells) for part in _numbers(_bare(cell))))
+    rows = [_Cells(path, record, marks, listing.delimiter) for record in listing.records]
+    totals = find_totals([row.record.cell("name") for row in rows], [row.size() for row in rows])
     kept = [row for position, row in enumerate(rows) if position not in totals]
     tables: dict[str, TableSpec] = {}
     for row in kept:
@@ -126,26 +120,27 @@ def read_tables(path: PathLike) -> list[TableSpec]:
         tables[table.name] = table
     if not tables:
         raise InvalidInputError(f"{path} lists no tables.")
-    for message in _warnings(records, kept):
+    for message in _warnings(listing, kept):
         warnings.warn(f"{path}: {message}", PlanningWarning, stacklevel=2)
     return list(tables.values())
 
 
-def _warnings(records: Sequence[Record], kept: Sequence["_Cells"]) -> Iterator[str]:
+def _warnings(listing: Listing, kept: Sequence["_Cells"]) -> Iterator[str]:
     """Says what was left out, and what was assumed."""
-    labels = dict.fromkeys(label for record in records for label in record.header)
-    yield from label_warnings(list(labels))
+    yield from listing.warnings
+    yield from label_warnings(listing.records)
     places = {row.record.place for row in kept}
-    if left := [r for r in records if r.place not in places]:
-        names = (f"{r.place} ({r.cells.get('name', '')[:30]!r})" for r in left)
+    left = [(place, next(filter(None, cells))) for place, cells in listing.comments]
+    left += [(r.place, r.cell("name")) for r in listing.records if r.place not in places]
+    if names := [f"{place} ({name[:30]!r})" for place, name in left]:
         yield f"These rows are left out, as totals or comments: {format_list(names, 20)}."
     for record in (row.record for row in kept):
-        if is_named_as_total(name := record.cells["name"]):
+        if is_named_as_total(name := record.cell("name")):
             yield f"{name!r} on {record.place} is read as a table, since it is not the others' sum."
     commas = [row.record.place for row in kept if row.delimiter == "," and row.has_decimal_comma()]
     if commas:
         yield f"The pooling on {format_list(commas)} is one decimal number. For two, write 1|5."
-    unpooled = [row.record.cells["name"] for row in kept if not row.text("pooling")]
+    unpooled = [row.record.cell("name") for row in kept if not row.text("pooling")]
     if 0 < len(unpooled) < len(kept):
         yield f"There is no pooling for {format_list(unpooled)}, so 1 is assumed."
 
@@ -183,22 +178,27 @@ class _Cells:
         return min(self.marks) if len(self.marks) == 1 else None
 
     def refuse(self, column: str, reason: str) -> NoReturn:
-        label, value = self.record.labels.get(column, column), self.record.cells.get(column, "")
+        label, value = self.record.header.label(column), self.record.cell(column)
         raise InvalidInputError(
             f"{self.path}, {self.record.place}, column {label!r}: {value[:80]!r} {reason}."
         )
 
     def text(self, column: str) -> str:
-        text = self.record.cells.get(column, "")
+        text = self.record.cell(column)
         return "" if text.lower() in _BLANKS else text
 
     def parse(self, column: str, text: str, whole: bool) -> Decimal:
-        unit = unit_of(self.record.labels[column]) if column in NUMERIC else None
+        """Reads a number in its column's unit. A share may have its own %, and a ratio an x."""
+        unit = self.record.header.unit(column)
+        if column in SHARES and text.endswith("%"):
+            text, unit = text.removesuffix("%"), Decimal("0.01")
+        elif column in RATIOS:
+            text = _bare(text)
         likely = "," if self.delimiter == ";" else "."
         # Between commas, a cell such as "1,2" may be a list, so it does not make "100,000" 100.
         is_grouped = whole and "," in text and self.delimiter == self.mark == ","
         mark = None if is_grouped else self.mark
-        return parse_number(text, whole, mark, likely, unit or Decimal(1))
+        return parse_number(text, whole, mark, likely, unit)
 
     def size(self) -> Size:
         def read(column: str) -> float | None:
@@ -238,11 +238,14 @@ class _Cells:
         return tuple(dict.fromkeys(found))
 
     def table(self) -> TableSpec:
-        name = self.record.cells.get("name", "")
+        name = self.record.cell("name")
         if not name:
             self.refuse("name", "is empty, and every table needs it")
         if "." in name or len(name) > 500 or re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", name):
             self.refuse("name", "must be 1 to 500 printable characters, and TorchRec allows no '.'")
+        for column in self.record.header.positions:
+            if self.text(column).startswith("="):
+                self.refuse(column, "is a formula with no saved result. Save it in a spreadsheet")
         rows, dim = self.number("rows", MAX_ROWS, True), self.number("dim", MAX_DIM, True)
         features, pooling = self.features(name)
         factor = self.number("cache_load_factor", 1) if self.text("cache_load_factor") else None
@@ -269,19 +272,13 @@ class _Cells:
 
     def traffic(self) -> TableTraffic | None:
         given: dict[str, Any] = {}
-        if text := self.text("distinct_share"):
-            try:
-                share = self.parse("distinct_share", _bare(text), whole=False)
-            except ValueError as error:
-                self.refuse("distinct_share", str(error))
-            is_per_cent = unit_of(self.record.labels["distinct_share"]) == Decimal("0.01")
-            share /= 100 if text.endswith("%") and not is_per_cent else 1
-            if not 1e-12 <= share <= 1:
+        if self.text("distinct_share"):
+            given["distinct_share"] = self.number("distinct_share", math.inf)
+            if not 1e-12 <= given["distinct_share"] <= 1:
                 self.refuse("distinct_share", "must be above 0 and at most 1: write 0.024 or 2.4%")
-            given["distinct_share"] = float(share)
-        for column in ("row_skew", "peak_ratio"):
+        for column in RATIOS:
             if text := self.text(column):
-                given[column] = self.number(column, MAX_RATIO, text=_bare(text))
+                given[column] = self.number(column, MAX_RATIO)
                 if given[column] < 1 or text.endswith("%"):
                     self.refuse(
                         column, "must be the largest over the mean: a plain number from 1 up"

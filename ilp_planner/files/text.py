@@ -1,25 +1,28 @@
 """Reads text as people's programs save it, and writes files whole or not at all."""
 
-import math
 import os
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import BinaryIO, cast
+from uuid import uuid4
 
-from charset_normalizer import from_bytes
+import chardet
+import safer
 
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.wording import format_bytes
 
 PathLike = str | os.PathLike[str]
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+ZIP_MARK = b"PK\x03\x04"
+_OLD_WORKBOOK_MARK = b"\xd0\xcf\x11\xe0"
+_WIDE_ENCODINGS = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+_ENCODINGS = ["utf-8", "utf-8-sig", *_WIDE_ENCODINGS, "cp1252"]
 
 
-def read_text(path: PathLike, most_bytes: int) -> str:
-    """Reads a file in UTF-8, UTF-16, UTF-32 or Windows-1252, of at most `most_bytes`."""
+def read_bytes(path: PathLike, most_bytes: int) -> bytes:
     try:
         with open(path, "rb") as file:
             too_large = os.fstat(file.fileno()).st_size > most_bytes
@@ -28,34 +31,35 @@ def read_text(path: PathLike, most_bytes: int) -> str:
         raise InvalidInputError(f"Cannot read {path}: {error.strerror}.") from None
     if too_large or len(data) > most_bytes:
         raise InvalidInputError(f"{path} is over the limit of {format_bytes(most_bytes, 0)}.")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InvalidInputError(f"{path} is a workbook or an archive. Save it as CSV or JSON.")
-    readings = from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    # Table names are not prose, so the library's ranking by language only breaks ties. UTF-16
-    # that is read as bytes shows itself by its zeros.
-    best = max(
-        readings,
-        key=lambda one: (
-            "\0" not in str(one)[:100],
-            one.encoding == "utf_8",
-            one.encoding == "cp1252",
-        ),
-        default=None,
-    )
-    if best is None:
-        raise InvalidInputError(f"{path} is not text, or is cut short. Save it as UTF-8.")
-    if not (text := str(best).lstrip("\ufeff")).strip():
+    return data
+
+
+def decode(data: bytes, path: PathLike) -> str:
+    """Returns the text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    if data.startswith((ZIP_MARK, _OLD_WORKBOOK_MARK)):
+        raise InvalidInputError(
+            f"{path} is an archive, or a workbook that is old or has a password. Unpack it, or "
+            "save a table list as CSV or a plain .xlsx."
+        )
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    try:
+        text = data.decode(found["encoding"] or "utf-8").lstrip("\ufeff")
+    except UnicodeDecodeError:
+        raise InvalidInputError(f"{path} is not text, or is cut short. Save it as UTF-8.") from None
+    if not text.strip():
         raise InvalidInputError(f"{path} is empty.")
     return text
+
+
+def read_text(path: PathLike, most_bytes: int) -> str:
+    return decode(read_bytes(path, most_bytes), path)
 
 
 def check_writable(path: PathLike) -> None:
     """Refuses a path that cannot be written, so that a command can fail before its long work."""
     with _writing(path) as target:
         if _is_replaceable(target):
-            _draft_folder(target).cleanup()
+            safer.open(target, "wb", temp_file=True, dry_run=True).close()
 
 
 def is_same_file(first: PathLike, second: PathLike) -> bool:
@@ -93,25 +97,18 @@ def _is_replaceable(target: Path) -> bool:
     return target.is_file() or not target.exists()
 
 
-def _draft_folder(target: Path) -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory(dir=target.parent, prefix=".ilp-planner-")
-
-
 def write_atomically(path: PathLike, data: bytes) -> None:
     """Writes the whole file, or else leaves the old one as it was."""
     with _writing(path) as target:
         if not _is_replaceable(target):
             target.write_bytes(data)
             return
-        with _draft_folder(target) as folder:
-            draft = Path(folder, "draft")
-            with draft.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
+        # A draft that safer names itself would leave a new file readable by its owner alone.
+        draft = target.with_name(f".ilp-planner-{uuid4().hex}")
+        with safer.open(target, "wb", temp_file=draft) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(cast(BinaryIO, file).fileno())
 
 
 def keep_copy(path: PathLike) -> Path | None:

@@ -19,11 +19,13 @@ def is_named_as_total(name: str) -> bool:
     return not name or bool(_NAME.fullmatch(name.strip("*_")))
 
 
-def _rounds(exact: float, stated: float, name: str, tables: int) -> bool:
-    """Whether the stated number stands for the sum. A name such as `sum` may well be a table's."""
-    if name.islower():
-        may_round = tables > 1 and (name.isidentifier() or "total" in name.split()[-1])
-        return abs(stated - exact) <= (_ROUNDING * exact if may_round else 0)
+def _is_sum(exact: float, stated: float, name: str, tables: int) -> bool:
+    """Whether the stated number stands for the sum, rounded or a little out of date.
+
+    A name such as `total spend`, or `sum` beside one other table, may well be a table's.
+    """
+    if name.islower() and "total" not in name.split()[-1] and (tables < 2 or " " in name):
+        return stated == exact
     return abs(stated - exact) <= _ROUNDING * exact or stated == float(f"{exact:.1g}")
 
 
@@ -46,12 +48,12 @@ def find_totals(names: Sequence[str], sizes: Sequence[Size]) -> set[int]:
             continue
         if is_named_as_total(name):
             sums = filter(None, (all_rows, above, section))
-            is_sum = rows is not None and any(_rounds(one, rows, name, len(tables)) for one in sums)
-            sums_dims = len(tables) > 1 and dim == all_dims and (rows or 0) > all_rows / 2
-            lacks_a_number = rows is None or dim is None
-            # A row with no name and a dim is more likely a table whose name was forgotten.
-            is_bare_sum = is_sum and (dim is None or sums_dims)
-            if (is_sum or sums_dims or lacks_a_number) if name else is_bare_sum:
+            is_sum = rows is not None and any(_is_sum(one, rows, name, len(tables)) for one in sums)
+            if name:
+                is_total = is_sum or rows is None or dim is None
+            else:  # With a dim of its own, it is more likely a table whose name was forgotten.
+                is_total = is_sum and (dim is None or (len(tables) > 1 and dim == all_dims))
+            if is_total:
                 found.add(position)
                 section = 0
                 continue

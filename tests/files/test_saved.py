@@ -18,7 +18,7 @@ from ilp_planner import (
     solve,
     verify_plan,
 )
-from ilp_planner.problem.data import Placement
+from ilp_planner.problem.data import BudgetLimit, Placement
 from tests.support.problems import GIB, option, random_problem
 from tests.support.samples import FULL_PLAN, PLAN
 
@@ -71,6 +71,10 @@ def test_an_edited_plan_fails_verification(change, words, tmp_path):
         (lambda d: d.pop("format"), "not an ilp-planner-plan file"),
         (lambda d: d["problem"]["ranks"][0].update(hbm_bytes="x"), r"ranks\[0\].hbm_bytes"),
         (lambda d: d["problem"]["ranks"][0].update(hbm_byte=1), "Did you mean 'hbm_bytes'"),
+        (lambda d: d["problem"]["ranks"][0].update(hbm_bytes="1"), "valid integer"),
+        (lambda d: d["problem"]["ranks"][0].update(hbm_bytes=2**53 + 1), r"2\^53 bytes"),
+        (lambda d: d["problem"]["tables"][0].update(nam="a"), r"tables\[0\].nam: .*mean 'name'"),
+        (lambda d: d.update(gaps=d.pop("gap")), "Did you mean 'gap'"),
         (lambda d: d["problem"].update(ranks=[{}] * 20_000), "16,384 ranks"),
         (
             lambda d: d["tables"][0]["shards"][0].update(placement="gpu0"),
@@ -108,6 +112,32 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(InvalidInputError, match="No space left"):
         save_plan(load_plan(PLAN), target)
     assert (target.read_text(), os.listdir(tmp_path)) == ("old", ["plan.json"])
+
+
+def test_a_write_keeps_links_and_modes_and_a_new_file_has_the_usual_mode(tmp_path):
+    old, link, new, usual = (tmp_path / name for name in ("old", "link", "new", "usual"))
+    old.touch(0o640)
+    usual.touch()
+    link.symlink_to(old)
+    for path in (link, new):
+        save_plan(load_plan(PLAN), path)
+    assert link.is_symlink() and old.read_bytes() == new.read_bytes()
+    assert (old.stat().st_mode & 0o777, new.stat().st_mode) == (0o640, usual.stat().st_mode)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda size: Problem.from_arrays([[1]], [[1]], [size]),
+        lambda size: Problem.from_arrays([[1]], [[size]], [1]),
+        lambda size: Problem((Table("a", (option(),), move_bytes=size),), (Capacity(1),)),
+        lambda size: BudgetLimit("loads", size),
+    ],
+)
+def test_a_size_may_be_2_to_the_53_and_no_more(make):
+    make(2**53)
+    with pytest.raises(InvalidInputError, match=r"2\^53"):
+        make(2**53 + 1)
 
 
 def figure_paths(data):
@@ -156,4 +186,7 @@ def test_a_plan_whose_release_counted_a_resized_cache_as_moved_still_opens(tmp_p
         replace(result, moved_bytes=500, objective_bytes=500, lower_bound_bytes=500),
         tmp_path / "old.json",
     )
+    assert "moved_bytes as 500" in " ".join(verify_plan(tmp_path / "old.json").faults)
+    old = json.loads((tmp_path / "old.json").read_text()) | {"format_version": 3}
+    (tmp_path / "old.json").write_text(json.dumps(old))
     assert load_plan(tmp_path / "old.json") == result and verify_plan(tmp_path / "old.json").valid

@@ -32,6 +32,8 @@ def read(tmp_path, content, name="tables.csv"):
         CLEAN + "# a note\n" * 30 + "# \0\n",
         CLEAN.replace(",", ";").replace("pooling", "pooling;Notes, misc (a, b, c, d, e, f)"),
         '"Table\nname";"Num\nrows";"Embedding\ndim";pooling\ncafé;40M;128;2,5\nitem;1500;64;1',
+        "Notes, with commas, in prose\n" * 12 + CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t") + "# notes, with commas, in prose\n" * 12,
         "Our tables, Q3\n\n" + CLEAN,
         "sep=;\nname;rows;dim;pooling\ncafé;40.000.000;128;2,5\nitem;1.500;64;1\n",
         "name;rows;dim;pooling\ncafé;4,00E+07;128;2,5\nitem;1 500;64,0;\n",
@@ -60,6 +62,12 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(content, tmp_path):
 @pytest.mark.parametrize("name", ["ÄÖÜ", "prix_€", "用户", "пользователь"])
 def test_a_short_file_keeps_its_names_in_every_encoding(name, encoding, tmp_path):
     assert read(tmp_path, f"name\trows\tdim\n{name}\t100\t8".encode(encoding))[0].name == name
+
+
+def test_lists_of_pooling_factors_do_not_hide_the_delimiter(tmp_path):
+    rows = "".join(f"t{n}\t{n + 1},429\t8\t1|30|2\n" for n in range(30))
+    last = read(tmp_path, "name\trows\tdim\tpooling\n" + rows)[-1]
+    assert (last.rows, last.pooling) == (30_429, (1, 30, 2))
 
 
 def test_optional_columns(tmp_path):
@@ -119,6 +127,11 @@ def test_optional_columns(tmp_path):
         ('name,rows,dim,pooling\na,9,8,"1,000"\nb,9,8,"1,2"', "could be 1 or 1000"),
         ("name,rows,dim,pooling,note\na,9,8,[1,2]", "is part of a list"),
         ("name,rows (GB),dim\na,9,8", "line 1: the unit of 'rows (GB)' is not known"),
+        ("name,rows [GB],dim\na,9,8", "the unit of 'rows [GB]' is not known"),
+        ("name,rows,dim,distinct_share (% of batch)\na,9,8,0.6", "is not known"),
+        ("Tables (millions)\nname,rows,dim\na,70,8", "gives a unit"),
+        (",,,%\nname,rows,dim,distinct_share\na,9,8,0.6", "line 1: the title '%' gives a unit"),
+        ("Shares in %\nname,rows,dim,distinct_share\na,9,8,0.6", "gives a unit"),
         ("name,rows (M),dim\na,9k,8", "'9k' has another unit than its column"),
         ('name,rows,dim,pooling\na,9,8,"100,000"\nb,9,8,"1,2"', "could be 100 or 100000"),
         ('name,rows,dim,pooling\na,9,8,"100,000"\nb,9,8,"[1,2]"', "could be 100 or 100000"),
@@ -135,6 +148,7 @@ def test_optional_columns(tmp_path):
         ('[{"name": "a", "rows": 9', "not complete JSON"),
         ("[" * 10**5, "nested deeper"),
         ("name,rows,dim\n" + "a,9,8\n" * 50_001, "limit of 50,000"),
+        ("name,rows,dim\n" + "," * 5_000_000 + "a", "limit of 5,000,000 cells"),
         (b"PK\x03\x04", "Save it as CSV"),
     ],
     ids=lambda _: "",
@@ -143,6 +157,82 @@ def test_a_bad_file_is_refused_with_the_line_the_column_and_the_value(content, w
     with pytest.raises(InvalidInputError) as raised:
         read(tmp_path, content)
     assert words in str(raised.value)
+
+
+FULL = "name,rows,dim,pooling,comment\nuser,70000,64,3,big\n{}\nitem,9000,16,1.5,new"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (FULL.format("shop,2,500,32,1"), "'2,500' may be one value of 'rows'"),
+        (FULL.format("shop,2,128,32,1"), "'2,128' may be"),
+        (FULL.format("shop,2,048,32"), "'2,048' may be"),
+        (FULL.format("shop,1,5k,32,1"), "'1,5k' may be"),
+        (FULL.format("shop,2500,1,024,1"), "'1,024' may be one value of 'dim'"),
+        (FULL.format("shop,2500,32,2,5"), "'2,5' may be one value of 'pooling'"),
+        (FULL.format("shop,2500,32,1,30").replace(",", "|"), "'1|30' may be"),
+        (FULL.format("shop,2,500,32,1,"), "6 cells under 5 columns"),
+        ("name,rows,dim,pooling,team\na,7000,64,3,ads\nshop,2,500,32,1", "'2,500' may be"),
+        ("name,rows,dim,pooling,team\na,7000,64,3\nshop,2,500,32,1", "'2,500' may be"),
+        ("name,dim,rows,notes\na,8,7000,\nshop,32,2,500\nb,32,3,500", "'2,500' may be"),
+        ("name,rows,dim,pooling,owner,note\na,9,8,1,,\nb,1,500,000,32,1", "'1,500' may be"),
+        ("name,dim,rows (M),note\na,8,7,\nshop,32,2,5", "'2,5' may be"),
+    ],
+)
+def test_a_value_that_the_delimiter_splits_is_refused(content, words, tmp_path):
+    with pytest.raises(InvalidInputError, match="line 3") as raised:
+        read(tmp_path, content)
+    assert words in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "size"),
+    [
+        (FULL.format("shop,2,500,32,tiny"), (2, 500)),
+        (FULL.format("shop,200,128,4,"), (200, 128)),
+        (FULL.format("shop,200,128,4"), (200, 128)),
+        (FULL.format('shop,"2,500",32,1'), (2500, 32)),
+        (FULL.format("shop,2.0,500,32.0,1"), (2, 500)),
+        ("name,rows,dim,pooling,priority\na,7000,64,3,1\nshop,200,128,4,2", (200, 128)),
+        ("name,rows,dim\na,7000,64,,\nshop,200,128,,", (200, 128)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::ilp_planner.PlanningWarning")
+def test_a_small_table_is_not_taken_for_a_split_value(content, size, tmp_path):
+    shop = read(tmp_path, content)[1]
+    assert (shop.rows, shop.dim) == size
+
+
+def test_a_row_that_is_whole_in_either_reading_gets_a_warning(tmp_path):
+    with pytest.warns(PlanningWarning, match="On line 3, '2,500' may be one value of 'rows'"):
+        tables = read(tmp_path, "name,rows,dim,pooling\na,7000,64,3\nshop,2,500,32")
+    assert (tables[1].rows, tables[1].dim) == (2, 500)
+
+
+@pytest.mark.parametrize(
+    "label",
+    ["{} %", "{}%", "% {}", "{} [%]", "{}_pct", "{} in %", "{}, percent", "{} \uff08\uff05\uff09"],
+)
+@pytest.mark.parametrize("cell", ["0.6", "0.6%"])
+@pytest.mark.filterwarnings("error")
+def test_a_share_is_in_per_cent_however_its_label_says_so(label, cell, tmp_path):
+    labels = ",".join(f'"{label.format(n)}"' for n in ("distinct_share", "cache_load_factor"))
+    (table,) = read(tmp_path, f"name,rows,dim,{labels}\na,9,8,{cell},{cell}")
+    assert (table.traffic.distinct_share, table.cache_load_factor) == (0.006, 0.006)
+
+
+@pytest.mark.parametrize(
+    "label", ["rows [k]", "rows_k", "Rows in thousands", "rows / 1000", "rows x1000", "rows '000"]
+)
+@pytest.mark.filterwarnings("error")
+def test_a_unit_needs_no_parentheses(label, tmp_path):
+    assert read(tmp_path, f"name,{label},dim\na,1.5,8")[0].rows == 1500
+
+
+def test_a_share_of_the_rows_beside_the_rows_is_another_column(tmp_path):
+    with pytest.warns(PlanningWarning, match="left out: 'rows %'"):
+        assert read(tmp_path, "name,rows %,rows,dim\na,100,9,8")[0].rows == 9
 
 
 def test_a_misspelt_column_is_not_ignored_in_silence(tmp_path):
@@ -241,6 +331,8 @@ def test_a_blank_among_pooling_factors_is_one_with_a_warning(tmp_path):
     [
         ("a,1200000,8\nb,200000,8\nTotal,1M,8\nAverage,700k,8", "ab", "line 4 .*line 5 "),
         ("a,700,8\na Total,700,8\nb,50,8\nb Total,50,8\nGrand Total,750,16", "ab", "line 6 "),
+        ("a,1200000,8\ntotal,1M,8", "a", "left out, as totals or comments: line 3"),
+        ("a,1000,64\nb,2000,64\ntotal,5000,128", ["a", "b", "total"], "is read as a table"),
         ("a,10,8\nb,20,8\ntotal spend,31,8", ["a", "b", "total spend"], "is read as a table"),
         ("a,1000000,8\nsum,950000,8", ["a", "sum"], "'sum' on line 3 is read as a table"),
     ],
