@@ -6,6 +6,7 @@ same, so a row counts as split only if something else in it is out of place.
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from ilp_planner.files.columns import NUMERIC, Header, Record
 from ilp_planner.files.text import PathLike
@@ -26,7 +27,7 @@ def check_split_cells(records: Sequence[Record], delimiter: str, path: PathLike)
     # A row with no joinable pair shows what a column holds.
     numbered = {at for r in whole for at, cell in enumerate(r.cells) if _NUMBER.fullmatch(cell)}
     textual = _text_columns(records) - numbered
-    usual = {(at, cell) for record in whole for at, cell in enumerate(record.cells)}
+    usual_dims = {record.cell("dim") for record in whole}
     all_wide = len(records) > 1 and len({len(record.cells) for record in records}) == 1
     for record, pair in zip(records, pairs, strict=True):
         cells, where = record.cells, f"{path}, {record.place}"
@@ -44,8 +45,11 @@ def check_split_cells(records: Sequence[Record], delimiter: str, path: PathLike)
             for at in range(pair + 1, len(cells))
             if _NUMBER.fullmatch(cells[at]) and at not in numbered and not _is_numeric(header, at)
         ]
-        is_odd = (pair + 1, cells[pair + 1]) not in usual and _is_odd_size(record, pair)
-        is_padded = _is_numeric(header, pair + 1) and re.fullmatch(r"0\d+", cells[pair + 1])
+        is_odd = _is_odd_size(record, pair, usual_dims)
+        is_padded = any(
+            _is_numeric(header, at) and re.fullmatch(r"0\d+", cells[at])
+            for at in range(pair + 1, len(cells))
+        )
         doubt = (
             f"{delimiter.join(cells[pair : pair + 2])!r} may be one value of "
             f"{header.labels[pair]!r} that {delimiter!r} has split, which moves the later cells "
@@ -85,15 +89,17 @@ def _text_columns(records: Sequence[Record]) -> set[int]:
     return named | {at for at, cell in cells if cell[:1].isalpha() and cell.lower() != "n/a"}
 
 
-def _is_odd_size(record: Record, pair: int) -> bool:
-    """Whether the pair is the table's rows, and the row looks more usual with the two joined.
+def _is_odd_size(record: Record, pair: int, usual_dims: set[str]) -> bool:
+    """Whether the pair is the table's rows, and the row looks more usual with them joined.
 
-    Dims of three digits are mostly multiples of 32, and FBGEMM wants any dim a multiple of 4.
+    Dims of three digits are mostly multiples of 64, and FBGEMM wants any dim a multiple of 4.
     """
-    cells = record.cells
-    dim = Record(record.place, record.header, [*cells[: pair + 1], *cells[pair + 2 :]]).cell("dim")
-    if pair != record.header.positions["rows"] or not re.fullmatch(
-        r"\d{3},\d{1,5}", f"{cells[pair + 1]},{dim}"
-    ):
+    if pair != record.header.positions["rows"]:
         return False
-    return int(cells[pair + 1]) % 32 != 0 and int(dim) % 4 == 0
+    groups = list(takewhile(re.compile(r"\d{3}").fullmatch, record.cells[pair + 1 :]))
+    if not groups or groups[0] in usual_dims or int(groups[0]) % 64 == 0:
+        return False
+    joined = [*record.cells[: pair + 1], *record.cells[pair + 2 :]]
+    dim = Record(record.place, record.header, joined).cell("dim")
+    is_usual = dim in usual_dims or (re.fullmatch(r"\d{1,5}", dim) and int(dim) % 4 == 0)
+    return len(groups) > 1 or bool(is_usual)

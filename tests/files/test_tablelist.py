@@ -168,6 +168,7 @@ FULL = "name,rows,dim,pooling,comment\nuser,70000,64,3,big\n{}\nitem,9000,16,1.5
         (FULL.format("shop,2,500,32,1"), "'2,500' may be one value of 'rows'"),
         (FULL.format("shop,2,128,32,1"), "'2,128' may be"),
         (FULL.format("shop,2,048,32"), "'2,048' may be"),
+        ("name,rows,dim,pooling,features\na,9,8,1.5,1\nb,1,512,000,32", "'1,512' may be"),
         (FULL.format("shop,1,5k,32,1"), "'1,5k' may be"),
         (FULL.format("shop,2500,1,024,1"), "'1,024' may be one value of 'dim'"),
         (FULL.format("shop,2500,32,2,5"), "'2,5' may be one value of 'pooling'"),
@@ -204,10 +205,12 @@ def test_a_small_table_is_not_taken_for_a_split_value(content, size, tmp_path):
     assert (shop.rows, shop.dim) == size
 
 
-def test_a_row_that_is_whole_in_either_reading_gets_a_warning(tmp_path):
-    with pytest.warns(PlanningWarning, match="On line 3, '2,500' may be one value of 'rows'"):
-        tables = read(tmp_path, "name,rows,dim,pooling\na,7000,64,3\nshop,2,500,32")
-    assert (tables[1].rows, tables[1].dim) == (2, 500)
+@pytest.mark.parametrize("cells", ["2,500,32", "12,800,64", "2,500,10", "1,234,567,32"])
+def test_a_row_that_is_whole_in_either_reading_gets_a_warning(cells, tmp_path):
+    rows, dim, *_ = cells.split(",")
+    with pytest.warns(PlanningWarning, match=f"On line 3, '{rows},{dim}' may be one value"):
+        tables = read(tmp_path, f"name,rows,dim,pooling,features\na,7000,10,3.5,1\nshop,{cells}")
+    assert (tables[1].rows, tables[1].dim) == (int(rows), int(dim))
 
 
 @pytest.mark.parametrize(
