@@ -1,5 +1,6 @@
 """Compiles the solver's inner loops. Everything else about the package is in pyproject.toml."""
 
+import runpy
 import sys
 from pathlib import Path
 
@@ -7,13 +8,13 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-FOLDER = "ilp_planner/solver/compiled"
+FOLDER = Path("ilp_planner/solver/compiled")
 # No fused multiply-add, and no instruction that only this CPU has: plans must repeat everywhere.
 FLAGS = ["-shared", "-s", "-O3", "-ffp-contract=off", "-mcpu=baseline"]
 
 
 class BuildWithZig(build_ext):
-    """Builds a plain shared library for ctypes, which serves every version of Python."""
+    """Builds a plain shared library, which cffi loads in every version of Python."""
 
     def get_ext_filename(self, fullname: str) -> str:
         suffix = ".dll" if sys.platform == "win32" else ".so"
@@ -22,9 +23,9 @@ class BuildWithZig(build_ext):
     def build_extension(self, ext: Extension) -> None:
         library = Path(self.get_ext_fullpath(ext.name))
         library.parent.mkdir(parents=True, exist_ok=True)
-        self.spawn(
-            [sys.executable, "-m", "ziglang", "cc", *FLAGS, *ext.sources, "-o", str(library)]
-        )
+        digest = runpy.run_path(str(FOLDER / "building.py"))["source_digest"]()
+        compiler = [sys.executable, "-m", "ziglang", "cc", *FLAGS, f"-DSOURCE_DIGEST={digest}u"]
+        self.spawn([*compiler, *ext.sources, "-o", str(library)])
 
 
 class ForEveryPython(bdist_wheel):
@@ -32,11 +33,8 @@ class ForEveryPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-# If the build fails, the package still installs and plans. `ilp-planner doctor` then says so.
 library = Extension(
     "ilp_planner.solver.compiled._library",
-    sources=[f"{FOLDER}/moves.c", f"{FOLDER}/branches.c"],
-    depends=[f"{FOLDER}/common.h"],
-    optional=True,
+    sources=sorted(path.as_posix() for path in FOLDER.glob("[!.]*.c")),
 )
 setup(ext_modules=[library], cmdclass={"build_ext": BuildWithZig, "bdist_wheel": ForEveryPython})

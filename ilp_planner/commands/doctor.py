@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from ilp_planner import __version__
 from ilp_planner.install import TESTED_TORCHREC, install_advice
+from ilp_planner.solver.compiled.building import build_command
 
 _PACKAGES = (
     "ortools",
@@ -21,8 +22,12 @@ _PACKAGES = (
     "fbgemm-gpu-cpu",
     "torch-npu",
 )
-_SOLVE = "from ilp_planner import Problem, solve; solve(Problem.from_arrays([[1]], [[1]], [1]))"
-_LOAD_COMPILED = "from ilp_planner.solver.compiled import library; assert library.compiled()"
+_SOLVE = (
+    "from ilp_planner import Problem, solve\n"
+    "from ilp_planner.solver.compiled.library import library\n"
+    "library()\n"
+    "solve(Problem.from_arrays([[1]], [[1]], [1]))"
+)
 _PLAN = (
     "from ilp_planner import Setup, plan_tables\n"
     "from ilp_planner.files.tablelist import TableSpec\n"
@@ -54,6 +59,8 @@ def _version(package: str) -> str | None:
 
 def _failure(code: str) -> str | None:
     """Runs the code in a process of its own, since a broken install can crash on import."""
+    # Without our own path, it would import a checkout in the working directory, perhaps unbuilt.
+    code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}\n{code}"
     try:
         done = subprocess.run(
             [sys.executable, "-c", code], capture_output=True, text=True, timeout=120
@@ -90,6 +97,16 @@ def known_conflicts(versions: dict[str, str | None], can_plan: bool) -> list[str
     return found
 
 
+def _fixes(solving: str | None, planning: str | None) -> list[str]:
+    """Returns the commands that mend these two failures."""
+    build, fixes = build_command(), []
+    if solving:
+        fixes.append(build if build in solving else "pip install --upgrade ortools numpy protobuf")
+    if planning and build not in planning:
+        fixes += install_advice().splitlines()
+    return fixes
+
+
 def doctor() -> Checkup:
     """Tries to solve a problem and to plan a model, and says what would fix a failure."""
     versions = {"ilp-planner": __version__, "python": platform.python_version()}
@@ -97,12 +114,6 @@ def doctor() -> Checkup:
     solving, planning = _failure(_SOLVE), _failure(_PLAN)
     problems = [f"Solving fails: {solving}"] if solving else []
     problems += [f"Planning a TorchRec model fails: {planning}"] if planning else []
-    fixes = ["pip install --upgrade ortools numpy protobuf"] if solving else []
-    fixes += install_advice().splitlines() if planning else []
-    if not solving and _failure(_LOAD_COMPILED):
-        problems.append(
-            "The solver's compiled part is missing, so its plans and bounds are weaker."
-        )
-        fixes.append("pip install --force-reinstall --no-deps <the checkout or URL of ilp-planner>")
+    fixes = _fixes(solving, planning)
     problems += known_conflicts(found, not planning)
     return Checkup(found, not solving, not planning, tuple(problems), tuple(fixes))

@@ -6,10 +6,9 @@ import pytest
 from ilp_planner import Objective
 from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.loads import PlanLoads
-from ilp_planner.solver.anneal import annealer
-from ilp_planner.solver.anneal.state import Run
+from ilp_planner.solver.anneal.annealer import Annealer
+from ilp_planner.solver.anneal.state import AnnealingRun
 from ilp_planner.solver.packing import Packing
-from ilp_planner.solver.parameters import AnnealerParameters
 from ilp_planner.solver.stopping import Deadline, StoppingRule
 from tests.support.problems import (
     instance_of,
@@ -20,7 +19,6 @@ from tests.support.problems import (
     with_steps,
 )
 from tests.support.seeds import some
-from tests.support.stopping import solve_with_work
 
 FIRST_GOAL_ONLY = Objective(then=[])
 
@@ -28,8 +26,7 @@ FIRST_GOAL_ONLY = Objective(then=[])
 def cooled(packing, stop=None, seed=0, enough=0):
     instance = packing.instance
     regret, stop = np.zeros(len(instance.options)), stop or StoppingRule(0.003)
-    cooler = annealer.Annealer(instance, AnnealerParameters())
-    return cooler.cool(packing, regret, enough, random.Random(seed), stop)
+    return Annealer(instance).cool(packing, regret, enough, random.Random(seed), stop)
 
 
 def piled(sizes, hbm):
@@ -41,8 +38,10 @@ def piled(sizes, hbm):
 
 @pytest.mark.parametrize("batch", some(range(4)))
 def test_its_plans_are_valid_and_cost_what_it_thinks(batch, monkeypatch):
-    believed, best_of, made_optimal = [], Run.best, 0
-    monkeypatch.setattr(Run, "best", lambda r: believed.append(r.state.best_cost) or best_of(r))
+    believed, best_of, made_optimal = [], AnnealingRun.best, 0
+    monkeypatch.setattr(
+        AnnealingRun, "best", lambda r: believed.append(r.state.c.best_cost) or best_of(r)
+    )
     for seed in range(90 * batch, 90 * batch + 90):
         given = random_problem(seed, 200)
         given = with_steps(given, seed) if seed % 3 == 0 else given
@@ -94,10 +93,3 @@ def test_it_ends_at_a_cost_that_is_enough_and_at_the_deadline():
     ticks = iter(range(10**6))
     stop = StoppingRule(1e6, Deadline(5, lambda: next(ticks)))
     assert cooled(start, stop) and stop.work_done < 0.2 and stop.deadline.cut_short
-
-
-def test_a_checkout_that_is_not_built_still_plans(monkeypatch):
-    monkeypatch.setattr(annealer, "compiled", lambda: None)
-    start = piled([3, 3, 2, 2, 2], hbm=(6, 6))
-    assert cooled(start) is None
-    assert solve_with_work(start.instance.problem, 1).objective_ms == 6

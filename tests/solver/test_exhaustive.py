@@ -8,9 +8,9 @@ from benchmarks.scip import solve_textbook
 from ilp_planner import Objective
 from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.loads import PlanLoads
+from ilp_planner.solver.bound import exhaustive
 from ilp_planner.solver.bound.exhaustive import Exhaustive
 from ilp_planner.solver.bound.relaxation import relax, without_capacities
-from ilp_planner.solver.parameters import ExhaustiveParameters
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import (
     brute_force,
@@ -25,10 +25,16 @@ from tests.support.seeds import some
 FIRST_GOAL_ONLY = Objective(then=[])
 
 
-def searched(given, wanted, work=5, runs=1, **tuning):
+@pytest.fixture
+def in_one_step(monkeypatch):
+    """Makes the first cutoff the wanted cost itself."""
+    monkeypatch.setattr(exhaustive, "_FIRST_STEP", 1)
+
+
+def searched(given, wanted, work=5, runs=1):
     """Returns the bound, and the plan that the search met."""
     instance, found = instance_of(given), None
-    search = Exhaustive(instance, ExhaustiveParameters(**tuning))
+    search = Exhaustive(instance)
     relaxation = relax(instance, StoppingRule(1)) or without_capacities(instance)
     every = np.ones(len(instance.options), dtype=bool)
     for _ in range(runs):
@@ -68,7 +74,7 @@ def test_no_bound_is_above_the_optimum_by_brute_force_and_many_reach_it(batch):
         given = random_problem(seed, 200)
         given = with_steps(given, seed) if seed % 3 == 0 else given
         if best := brute_force(given):
-            bound, _ = searched(given, 2 * best, first_step=0.2)
+            bound, _ = searched(given, 2 * best)
             assert bound <= best
             reached += bound == pytest.approx(best, rel=1e-5)
     assert reached >= 2
@@ -85,10 +91,13 @@ def test_without_rules_it_finds_and_proves_the_optimum_of_another_solver(seed):
 
 
 @pytest.mark.parametrize("seed", some(range(8)))
-def test_a_search_that_is_stopped_at_every_few_nodes_ends_as_one_that_is_not(seed):
+def test_a_search_that_is_stopped_at_every_few_nodes_ends_as_one_that_is_not(
+    seed, monkeypatch, in_one_step
+):
     given = crowded(seed, tables=7)
-    whole, _ = searched(given, 60, first_step=1)
-    stopped, _ = searched(given, 60, 5e-5, 10**4, first_step=1, call_work=5e-5)
+    whole, _ = searched(given, 60)
+    monkeypatch.setattr(exhaustive, "_CALL_WORK", 5e-5)
+    stopped, _ = searched(given, 60, 5e-5, 10**4)
     assert 0 < stopped == pytest.approx(whole, rel=1e-6)
 
 
@@ -100,25 +109,27 @@ def test_a_table_fits_to_the_byte():
         assert searched(given, 20)[0] == pytest.approx(best, rel=1e-5)
 
 
-def test_it_stops_amid_the_shards_of_one_table():
+def test_it_stops_amid_the_shards_of_one_table(in_one_step):
     """Every rank must take one shard, and there are 2^32 ways to leave some out."""
     options = {"wide": [option("column_wise", hbm=6000, shards=32)], "late": [option(hbm=5000)]}
     instance = instance_of(problem(options, hbm=range(10000, 10032), objective=FIRST_GOAL_ONLY))
-    search, stop = Exhaustive(instance, ExhaustiveParameters(first_step=1)), StoppingRule(0.01)
+    search, stop = Exhaustive(instance), StoppingRule(0.01)
     every = np.ones(len(instance.options), dtype=bool)
     assert not search.run(lambda _: every, without_capacities(instance), 9, 0.001, stop)
     assert search.bound == 0 and stop.work_done < 0.02
 
 
-def test_a_question_that_is_too_hard_gives_way_to_one_that_can_be_answered(monkeypatch):
+def test_a_question_that_is_too_hard_gives_way_to_one_that_can_be_answered(
+    monkeypatch, in_one_step
+):
     given = problem({name: [option(ms=2)] for name in "abc"}, objective=FIRST_GOAL_ONLY)
     search = Exhaustive._search
 
-    def only_up_to_three(exhaustive, question, stop):
+    def only_up_to_three(self, question, stop):
         if question.cost > 3:
             stop.count(stop.work_left)
-        return search(exhaustive, question, stop)
+        return search(self, question, stop)
 
     monkeypatch.setattr(Exhaustive, "_search", only_up_to_three)
-    assert searched(given, 4, runs=1, first_step=1)[0] == 0
-    assert searched(given, 4, runs=2, first_step=1)[0] == pytest.approx(2)
+    assert searched(given, 4, runs=1)[0] == 0
+    assert searched(given, 4, runs=2)[0] == pytest.approx(2)

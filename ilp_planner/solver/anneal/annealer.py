@@ -1,4 +1,4 @@
-"""Cools a packing from some temperature, in as many moves as the work allows."""
+"""Simulated annealing with geometric cooling, in as many moves as the work allows."""
 
 import math
 import random
@@ -7,19 +7,38 @@ from functools import cached_property
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats
-from ilp_planner.solver.anneal.state import Translator
-from ilp_planner.solver.compiled.library import SETTINGS, State, compiled
+from ilp_planner.solver.anneal.state import AnnealingRun, Translator
+from ilp_planner.solver.compiled.library import library
 from ilp_planner.solver.instance import Instance
 from ilp_planner.solver.packing import Packing
-from ilp_planner.solver.parameters import AnnealerParameters
 from ilp_planner.solver.stopping import StoppingRule
+
+_TEMPERATURES = (0.2, 0.5, 1.2)
+"""First temperatures, as shares of the cost over tables ** 1.5. With more tables, a move changes
+the cost by less."""
+_SOFTNESSES = (0.004, 0.012, 0.03)
+"""How much the maximum over ranks is smoothed at first, as shares of the cost for each rank. Under
+a true maximum, only a move on the highest rank would change the energy."""
+_MOST_SOFT_RANKS = 64
+"""The smoothing grows with the ranks only up to so many, or it would hide the maximum."""
+_WEIGHT_PACES = (0.006, 0.03, 0.1)
+"""How fast the penalty of a violated capacity adapts. A slow pace explores infeasible plans for
+longer, and a fast one returns to feasible plans sooner."""
+_LEVELS, _COOLING = 16, 0.77
+"""Each level multiplies the temperature and the smoothing by `_COOLING`. The last has a fiftieth of
+the first's, so the run ends as a descent on nearly the true objective."""
+_CALL_WORK = 0.02
+"""The most work in one call of the C code. The deadline and Ctrl-C are heeded between calls."""
 
 
 class Annealer:
-    """It keeps nothing between runs, so two threads may use it at once."""
+    """Improves packings by simulated annealing.
 
-    def __init__(self, instance: Instance, parameters: AnnealerParameters) -> None:
-        self._instance, self._tuning = instance, parameters
+    It keeps nothing between runs, so two threads may use it at once.
+    """
+
+    def __init__(self, instance: Instance) -> None:
+        self._instance, self._library = instance, library()
 
     @cached_property
     def _translator(self) -> Translator:
@@ -27,7 +46,7 @@ class Annealer:
 
     def free_tables(self, packing: Packing) -> int:
         """Returns how many of the packing's tables it can move."""
-        if compiled() is None or not self._translator.is_possible:
+        if not self._translator.is_possible:
             return 0
         return len(self._translator.free_tables(packing))
 
@@ -39,43 +58,42 @@ class Annealer:
         rng: random.Random,
         stop: StoppingRule,
     ) -> Packing | None:
-        """Returns the cheapest packing that it meets which fits. The given one need not fit.
+        """Returns the cheapest feasible packing that it meets. The given one may be infeasible.
 
-        It uses all of the work, unless it gets below a cost of `enough`.
+        It prefers options with a low reduced cost, `regret`. It uses all of the work, unless it
+        gets below a cost of `enough`.
         """
-        instance, tuning, rates = self._instance, self._tuning, stop.rates
-        cost, moves, tables = packing.cost(), compiled(), len(packing.option)
-        if not (moves and cost > 0 and self.free_tables(packing)) or stop.is_met():
+        instance, rates = self._instance, stop.rates
+        cost, tables = packing.cost(), len(packing.option)
+        if not (cost > 0 and self.free_tables(packing)) or stop.is_met():
             return None
         run = self._translator.start(packing, regret, cost)
-        state, each = run.state, stop.work_left / tuning.levels
+        state, each = run.state.c, stop.work_left / _LEVELS
         stop.count(rates.annealing_table * tables)
         stop.count_array_calls(60, instance.rows.size)
-        self._draw_settings(state, rng)
-        moves.prepare(state)
+        _draw_settings(run, rng)
+        self._library.prepare(state)
         per_try, done = round(rates.annealing_try / rates.annealing_load), 0
-        for _ in range(tuning.levels):
+        for _ in range(_LEVELS):
             if state.best_cost * cost < enough or stop.deadline.has_passed():
                 break
             level = stop.step(each)
             run.sort_pieces()  # Tables change their options, and so their pieces.
             stop.count_array_calls(20, 4 * state.cells)
             while not level.is_met() and not state.best_cost * cost < enough:
-                work = min(level.work_left, tuning.most_call_work)
-                moves.anneal(state, per_try, done + math.ceil(work / rates.annealing_load))
+                work = min(level.work_left, _CALL_WORK)
+                self._library.anneal(state, per_try, done + math.ceil(work / rates.annealing_load))
                 before, done = done, state.touched + per_try * state.tried
                 level.count((done - before) * rates.annealing_load)
-            state.temperature *= tuning.cooling
-            state.softness *= tuning.hardening
+            state.temperature *= _COOLING
+            state.softness *= _COOLING
         return run.best() if state.best_cost < np.inf else None
 
-    def _draw_settings(self, state: State, rng: random.Random) -> None:
-        """No one setting suits every problem, so each run has its own."""
-        tuning, tables, pace = self._tuning, state.tables, rng.choice(self._tuning.weight_paces)
-        state.best_cost, state.random = np.inf, rng.getrandbits(63) + 1
-        state.temperature = rng.choice(tuning.temperatures) / (tables * math.sqrt(tables))
-        state.softness = rng.choice(tuning.softnesses) * min(state.ranks, tuning.soft_ranks)
-        state.weight_rise, state.weight_fall = 1 + pace, 1 - pace * tuning.falling_pace
-        state.arrays["weight"][state.arrays["term"] < 0] = tuning.first_weight
-        for name in SETTINGS.split():
-            setattr(state, name, getattr(tuning, name))
+
+def _draw_settings(run: AnnealingRun, rng: random.Random) -> None:
+    """Draws a run's settings at random, since no one setting suits every problem."""
+    state = run.state.c
+    state.weight_pace = rng.choice(_WEIGHT_PACES)
+    state.best_cost, state.random = np.inf, rng.getrandbits(63) + 1
+    state.temperature = rng.choice(_TEMPERATURES) / (state.tables * math.sqrt(state.tables))
+    state.softness = rng.choice(_SOFTNESSES) * min(state.ranks, _MOST_SOFT_RANKS)

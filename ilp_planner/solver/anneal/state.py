@@ -6,40 +6,33 @@ from itertools import chain
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Ints, Mask
-from ilp_planner.solver.compiled.library import (
-    LIFTED_FIELDS,
-    MOST_LOADS,
-    PIECE_FIELDS,
-    RUN,
-    SLOT,
-    SPAN,
-    State,
-)
+from ilp_planner.solver.compiled.library import Struct, dtype_of, library
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.options import GroupOption
 from ilp_planner.solver.packing import Packing
 
 
 @dataclass(frozen=True)
-class Run:
-    """The state of one run, which started from `packing` and moves only these `tables`."""
+class AnnealingRun:
+    """One run of the annealer, which started from `packing` and moves only these `tables`."""
 
-    state: State
+    state: Struct
     packing: Packing
     tables: Ints
 
     def sort_pieces(self) -> None:
         """Lists the pieces that can move, by span and then by size in the first capacity."""
         arrays = self.state.arrays
-        runs, spans = arrays["pieces"][:, RUN], arrays["pieces"][:, SPAN]
-        cells = np.flatnonzero((spans > 0) & (spans < self.state.ranks))
+        runs, spans = arrays["pieces"]["run"], arrays["pieces"]["span"]
+        cells = np.flatnonzero((spans > 0) & (spans < self.state.c.ranks))
         sizes = arrays["rows"][runs[cells], np.argmax(arrays["term"] < 0)]
         arrays["by_size"][: len(cells)] = cells[np.lexsort((sizes, spans[cells]))]
-        self.state.movable = len(cells)
+        self.state.c.movable = len(cells)
 
     def best(self) -> Packing:
+        """Returns the incumbent. There must be one."""
         arrays, options = self.state.arrays, self.packing.instance.options
-        slots, choices = arrays["best_pieces"][:, SLOT].tolist(), self.packing.choices()
+        slots, choices = arrays["best_pieces"]["slot"].tolist(), self.packing.choices()
         moved = self.tables, arrays["best_option"], arrays["first_cell"][:-1]
         for table, o, first in zip(*(array.tolist() for array in moved), strict=True):
             choices[table] = o, tuple(slots[first : first + len(options[o].piece_loads)])
@@ -47,7 +40,9 @@ class Run:
 
 
 class Translator:
-    """The moves know no rules. So a table that a rule or a need binds stays as it is.
+    """Builds the C `State` for a packing.
+
+    The moves know no placement rules, so a table that a rule or a need binds stays where it is.
 
     Attributes:
         is_possible: The moves can rate this instance's plans. They know no limit on a sum of terms.
@@ -60,7 +55,8 @@ class Translator:
         self._columns = np.concatenate([minimised, self._limited])
         self._terms = np.concatenate([terms, np.full(len(self._limited), -1)])
         has_sums = any(instance.term_numbers[goal][1].any() for goal in instance.limits)
-        self.is_possible = not has_sums and len(self._columns) <= MOST_LOADS and len(terms) > 0
+        has_few_loads = len(self._columns) <= library().MOST_LOADS
+        self.is_possible = not has_sums and has_few_loads and len(terms) > 0
 
         options = instance.options
         self._is_plain = np.array([self._is_free_to_place(option) for option in options])
@@ -82,8 +78,11 @@ class Translator:
         keeps_host = option.one_host and instance.host < instance.world
         return not (keeps_host or option.distinct) or option.priced.shard_count == 1
 
-    def start(self, packing: Packing, regret: Floats, cost: float) -> Run:
-        """The run measures costs as shares of `cost`. An infinite regret rules an option out."""
+    def start(self, packing: Packing, regret: Floats, cost: float) -> AnnealingRun:
+        """Sets up a run, which measures costs as shares of `cost`.
+
+        `regret` has each option's reduced cost, and an infinite one rules the option out.
+        """
         instance, tables = self._instance, self.free_tables(packing)
         groups, options = self._groups[tables], packing.option[tables]
         usable = np.flatnonzero(self._usable(packing, regret))
@@ -94,10 +93,10 @@ class Translator:
         most_pieces = np.zeros(len(instance.groups), dtype=int)
         np.maximum.at(most_pieces, instance.option_groups[choices], self._piece_counts[choices])
         first_cells = np.cumsum([0, *most_pieces[groups]])
-        pieces = np.zeros((first_cells[-1], PIECE_FIELDS), dtype=int)
+        pieces = np.zeros(first_cells[-1], dtype_of("Piece"))
         for table, first in zip(tables.tolist(), first_cells.tolist(), strict=False):
             slots = packing.choice(table)[1]
-            pieces[first : first + len(slots), SLOT] = slots
+            pieces["slot"][first : first + len(slots)] = slots
         arrays = self._loads(packing, cost) | {
             "term": self._terms,
             "counts": instance.counts,
@@ -113,20 +112,20 @@ class Translator:
             "option": options,
             "payers": packing.payers.copy(),
             "pieces": pieces,
-            "weight": np.ones(len(self._columns)),
+            "weight": np.zeros(len(self._columns)),
             "best_option": options.copy(),
             "best_pieces": pieces.copy(),
-            "lifted": np.zeros((len(pieces), LIFTED_FIELDS)),
+            "lifted": np.zeros(len(pieces), dtype_of("Lifted")),
             "by_size": np.zeros(len(pieces), dtype=int),
             "burdened": np.zeros(len(pieces), dtype=int),
             "near_top": np.zeros(instance.world * len(self._columns) + 1),
         }
         sizes = {"ranks": instance.world, "loads": len(self._columns), "cells": len(pieces)}
         sizes |= {"terms": int(self._terms.max()) + 1, "tables": len(tables)}
-        return Run(State(arrays, **sizes), packing, tables)
+        return AnnealingRun(Struct("State", arrays, **sizes), packing, tables)
 
     def free_tables(self, packing: Packing) -> Ints:
-        """Returns none if a need is unmet, since no move could make such a packing valid."""
+        """Returns the tables that may move: none if a need is unmet, which no move could mend."""
         is_free = self._is_plain[packing.option] & (not packing.ties.unmet_needs())
         is_free[list(self._instance.rules.ruled)] = False
         if needed := {need for need, count in packing.ties.needed.items() if count} - {None}:
@@ -136,7 +135,7 @@ class Translator:
         return np.flatnonzero(is_free)
 
     def _usable(self, packing: Packing, regret: Floats) -> Mask:
-        """Every topic keeps the value that the packing gives it, so any of these go together."""
+        """Marks the options to draw from. All agree with the packing, and so with each other."""
         usable, values = regret < np.inf, packing.ties.values
         usable[packing.option] = True
         for o, option in self._tied:
@@ -144,7 +143,7 @@ class Translator:
         return usable & self._is_plain
 
     def _loads(self, packing: Packing, cost: float) -> dict[str, Floats]:
-        """A capacity is scaled by a power of two, so that bytes still add up exactly."""
+        """Returns the scaled loads. A capacity's unit is a power of two, so bytes stay exact."""
         instance, columns, room = self._instance, self._columns, self._room.copy()
         if (shared := instance.host_load) is not None:  # A host's ranks share out what is free.
             free = (room[shared] - packing.held()[shared]) / np.bincount(instance.hosts)[

@@ -1,7 +1,7 @@
-"""Sets up the compiled search for the question whether any plan costs at most so much.
+"""Sets up branch and bound for a decision problem: does any plan cost at most the cutoff?
 
-It is shown an easier problem, so a "no" holds for the real one. That has no rules and no limit on
-a sum, each shard is as small as the smallest of its option, and all loads are rounded down.
+The search is given a relaxation, so a "no" holds for the real problem. The relaxation has no rules
+and no limit on a sum, each shard is as small as its option's smallest, and loads are rounded down.
 """
 
 from itertools import chain, product
@@ -10,25 +10,29 @@ import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Mask
 from ilp_planner.solver.bound.relaxation import Relaxation
-from ilp_planner.solver.compiled.library import Branches
+from ilp_planner.solver.compiled.library import Struct
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.options import PartialPlan
-from ilp_planner.solver.parameters import ExhaustiveParameters
 
 _STEPS = 2.0**44
 """Loads are whole multiples of one over this, so they add up exactly."""
+_DUAL_FACTORS = (0.25, 0.5, 1, 2, 4)
+"""Each surrogate constraint weighs the capacities by a multiple of their dual values. Those are
+the root's, and deeper nodes have others, so the multiples lie on both sides of 1."""
+_LEAST_DUAL = 0.1
+"""The least weight of the first capacity, as a share of the cost. Its dual value is 0 wherever the
+total has slack, and yet single ranks fill up."""
 
 
 class Question:
-    """`usable` must leave every table an option. Costs in `branches` are shares of `most`."""
+    """The decision problem for the cutoff `most`. `usable` must leave every table an option.
+
+    Attributes:
+        branches: The C `Branches` of its search. Costs there are shares of `most`.
+    """
 
     def __init__(
-        self,
-        instance: Instance,
-        usable: Mask,
-        relaxation: Relaxation,
-        most: float,
-        parameters: ExhaustiveParameters,
+        self, instance: Instance, usable: Mask, relaxation: Relaxation, most: float
     ) -> None:
         self._unit, world, tables = most, instance.world, len(instance.group_of)
         ranked = np.flatnonzero(usable)[np.argsort(relaxation.regret[usable], kind="stable")]
@@ -43,9 +47,9 @@ class Question:
         load = _rounded(np.minimum.reduceat(instance.rows, instance.firsts)[chosen], columns)
         base = _rounded(instance.base[chosen], columns)
         total = load * (self._counts * spans)[:, None] + base * world
-        # The relaxation's price for the whole of each capacity, as a share of the cost.
-        prices = (relaxation.weights * (capacities > 0)).sum(axis=1) / capacities.max(axis=1) / most
-        measures = _measures(terms, prices, parameters)
+        # The dual value of the whole of each capacity, as a share of the cost.
+        duals = (relaxation.weights * (capacities > 0)).sum(axis=1) / capacities.max(axis=1) / most
+        measures = _measures(terms, duals)
         path = np.zeros(tables * (2 + self._counts.max()), dtype=int)
         arrays = {
             "group": np.array(instance.group_of),
@@ -75,23 +79,24 @@ class Question:
         }
         sizes = {"ranks": world, "loads": len(columns), "terms": terms, "tables": tables}
         host = instance.host if instance.in_blocks[chosen].any() else 1
-        costs = {"most": 1 + ROUNDING, "found_cost": np.inf}
-        self.branches = Branches(arrays, **sizes, host=host, measures=measures.shape[1], **costs)
+        sizes |= {"host": host, "measures": measures.shape[1]}
+        self._struct = Struct("Branches", arrays, **sizes, most=1 + ROUNDING, found_cost=np.inf)
+        self.branches = self._struct.c
 
     @property
     def cost(self) -> float:
-        """The cost that it now asks about. Each plan that the search meets lowers it."""
+        """The current cutoff. Each new incumbent lowers it."""
         return self._unit * min(1, self.branches.most)
 
     def lower_to(self, cost: float) -> None:
         self.branches.most = min(self.branches.most, cost / self._unit * (1 + ROUNDING))
 
     def found(self) -> PartialPlan | None:
-        """Returns the cheapest plan that the search has met. It may break what was left out."""
+        """Returns the incumbent. It solves the relaxation, and may be infeasible in the problem."""
         if self.branches.found_cost == np.inf:
             return None
         plan: PartialPlan = [(0, None)] * self.branches.tables
-        path = iter(self.branches.arrays["found"].tolist())
+        path = iter(self._struct.arrays["found"].tolist())
         for _ in range(len(plan)):
             table, choice = next(path), next(path)
             slots = tuple(next(path) for _ in range(self._counts[choice]))
@@ -102,8 +107,8 @@ class Question:
 def _columns(instance: Instance, usable: Mask, most: float) -> tuple[Floats, Floats, Floats]:
     """Returns the weights [column, d] of the terms and of the capacities, and the room in those.
 
-    Rivals give their mean, which is at most the largest of them. A capacity is scaled by a power
-    of two, so that bytes are not rounded.
+    A term that is the maximum of several loads is relaxed to their mean. A capacity is scaled by
+    a power of two, so that bytes are not rounded.
     """
     loads, numbers = instance.term_numbers[instance.goal]
     is_used = (instance.total + instance.charges.by_option)[usable].any(axis=0)
@@ -123,17 +128,16 @@ def _rounded(amounts: Floats, columns: Floats) -> Floats:
     return np.floor((amounts[:, None, :] * columns).sum(axis=2) * _STEPS) / _STEPS
 
 
-def _measures(terms: int, prices: Floats, parameters: ExhaustiveParameters) -> Floats:
-    """Returns weights [column, measure]. Any that are not negative are sound.
+def _measures(terms: int, duals: Floats) -> Floats:
+    """Returns the surrogate constraints' weights [column, measure]. Any that are >= 0 are valid.
 
-    Those of the capacities lie around the relaxation's `prices`. A term may be left out, since
-    the room under one tall piece is often of no use.
+    Those of the capacities lie around the linear relaxation's `duals`. A term may be left out,
+    since the room under one tall piece is often of no use.
     """
-    each = np.eye(terms + len(prices))
+    each = np.eye(terms + len(duals))
     time = each[:terms].sum(axis=0)
-    memory = np.concatenate([np.zeros(terms), prices])
-    # The first capacity, if there is any, is worth something even where the totals leave room.
-    memory[terms : terms + 1] = np.maximum(prices[:1], parameters.least_price)
+    memory = np.concatenate([np.zeros(terms), duals])
+    memory[terms : terms + 1] = np.maximum(duals[:1], _LEAST_DUAL)
     times = [time, *(time - one for one in each[:terms] if terms > 1)]
-    mixed = [some + memory * factor for some, factor in product(times, parameters.price_factors)]
+    mixed = [some + memory * factor for some, factor in product(times, _DUAL_FACTORS)]
     return np.array([*mixed, time, *each[terms:]]).T

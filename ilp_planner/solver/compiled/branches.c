@@ -1,9 +1,10 @@
-/* A depth-first search through every plan that costs at most `most`. bound/question.py sets it up.
+/* Depth-first branch and bound over every plan that costs at most the cutoff, `most`.
 
-Each node drops the options that no longer fit anywhere. It then measures, in several ways, the
-least that the open tables need and the room that is left, and drops what cannot add up.
+Each node prunes the options that no longer fit on any rank. It then checks several surrogate
+constraints (the "measures"): the least that the unplaced tables need must be within the capacity
+that is left. That prunes more options, or the node itself.
 
-The first `terms` loads are the goal's terms, and the others have capacities. Loads are multiples of
+The first `terms` loads are the objective's terms, and the others have capacities. Loads are multiples of
 a power of two, so that taking a piece away restores the heights exactly.
 */
 
@@ -11,40 +12,13 @@ a power of two, so that taking a piece away restores the heights exactly.
 
 static const double ROUNDING = 1e-9, HUGE_COST = 1e300;
 
-typedef struct {
-    /* `host` is 1 if no piece takes a whole host. */
-    int64_t ranks, host, loads, terms, tables, measures;
-    /* For each table, its group and its first choice. Equal tables list the same choices. */
-    const int64_t *group, *first_choice;
-    /* For each choice. Its pieces are equal, and put `load` on each of `span` ranks. */
-    const int64_t *piece_count, *span, *first_charge, *charges;
-    const double *base, *load, *size, *amounts;
-    /* A measure is a weighted sum of loads. `needs` is [choice, measure], and `weights` is
-       [load, measure], with one more row for the goal's slack, which any term may take. */
-    const double *needs, *weights;
-    /* The plan so far. `height` is [rank, load], less the room. Every rank also bears `floor`. */
-    double *height, *floor;
-    int64_t *is_placed, *payers, *least_choice;
-    /* The depth at which each choice was dropped, or `tables` if it was not. A node trusts only what
-       its ancestors dropped, which is at a lesser depth, so nothing needs to be undone. */
-    int64_t *dropped_at;
-    /* A table, its choice, and the slot of each piece, and so on for the next table. `path` is the
-       node that the search is at, and `found` is the last whole plan that it met. */
-    int64_t *path, *found;
-    /* Space to work in: [rank, load], [host, load], [table, measure] and [measure]. */
-    double *room, *host_room, *least_needs, *spare;
-    /* A whole plan lowers `most` to its cost times `share_wanted`. */
-    double most, share_wanted, found_cost;
-    int64_t path_length, touched, until;
-} Branches;
-
 /* Where a call is: the tables placed, the entries of `path` in use, and whether it is on its way
    back to the node at which the last call stopped. */
 typedef struct { int64_t depth, length; bool resumes; } Place;
 
 static bool visit(Branches *b, Place at);
 
-/* ---- What is left ---- */
+/* ---- Pruning ---- */
 
 static double top_of(const Branches *b, int64_t d) {
     double top = 0;
@@ -53,7 +27,7 @@ static double top_of(const Branches *b, int64_t d) {
 }
 
 /* Fills in the room under each term's top and each capacity. Returns how much the terms may yet
-   rise in all, which is negative if the plan is too costly or does not fit. */
+   rise in all, which is negative if the node is above the cutoff or infeasible. */
 static double find_room(Branches *b, double *least_room) {
     int64_t loads = b->loads;
     double slack = b->most;
@@ -95,7 +69,7 @@ static bool fits(Branches *b, int64_t c, double slack, const double *least_room)
     return false;
 }
 
-/* Sets `spare` to the worth of all room, by each measure. */
+/* Sets `spare` to the right-hand side of each surrogate constraint: the weighted room left. */
 static void measure_room(Branches *b, double slack) {
     int64_t loads = b->loads, measures = b->measures;
     double *restrict spare = b->spare;
@@ -108,7 +82,7 @@ static void measure_room(Branches *b, double slack) {
     b->touched += loads * (measures + b->ranks);
 }
 
-/* Drops the choices that do not fit, and takes what the others need at least from `spare`. */
+/* Prunes the choices that do not fit, and takes what the others need at least from `spare`. */
 static bool take_needs(Branches *b, int64_t depth, double slack, const double *least_room) {
     int64_t measures = b->measures;
     EACH(table, b->tables) if (!b->is_placed[table]) {
@@ -129,8 +103,8 @@ static bool take_needs(Branches *b, int64_t depth, double slack, const double *l
     return true;
 }
 
-/* Drops the choices that need more than is spare. Returns the open table whose smallest choice is
-   the largest, or -1 if some table has no choice left. */
+/* Prunes the choices that need more than is spare. Returns the table to branch on, whose smallest
+   choice is the largest, or -1 if some table has no choice left. */
 static int64_t pick_table(Branches *b, int64_t depth) {
     int64_t measures = b->measures, picked = -1;
     double largest = -1;
@@ -158,7 +132,8 @@ static bool are_equal(const Branches *b, int64_t one, int64_t other, int64_t spa
     return true;
 }
 
-/* Whether an earlier slot, from `first` on, leads to the same plans but for the names of ranks. */
+/* Breaks symmetry: whether an earlier slot, from `first` on, leads to the same plans but for the
+   names of ranks. */
 static bool has_twin(Branches *b, int64_t first, int64_t slot, int64_t span) {
     int64_t host = b->host;
     b->touched += slot - first;
@@ -270,7 +245,4 @@ static bool visit(Branches *b, Place at) {
     return place_table(b, step(b, at, table), table);
 }
 
-/* Searches on from `path` until `touched` reaches `until`. Returns whether no branch is left. */
 bool branch(Branches *b) { return visit(b, (Place){0, 0, true}); }
-
-int64_t size_of_branches(void) { return sizeof(Branches); }

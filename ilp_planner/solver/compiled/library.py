@@ -1,86 +1,79 @@
-"""Loads the compiled code, and hands it NumPy's arrays. The C files explain each field."""
+"""Binds the compiled code with cffi, which reads its structs and functions from library.h.
 
-import ctypes
+cffi releases the GIL during each call, so two threads can search at once.
+"""
+
+import sys
+from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
+from cffi import FFI
+from numpy.typing import NDArray
 
-MOST_LOADS = 64
-PIECE_FIELDS, RUN, SPAN, SLOT, LIFTED_FIELDS = 4, 0, 2, 3, 6
-"""A `Piece` is four numbers, three of which have a name here. A `Lifted` is six."""
-SETTINGS = (
-    "swaps rebuilds burdened_chance option_chance next_option_chance "
-    "clearing_chance highest_chance pieces_cleared block_chance blink_chance slots_tried"
-)
-"""These fields of a `State` are those of `AnnealerParameters`."""
+from ilp_planner.solver.compiled.building import FOLDER, build_command, source_digest
 
+_FILE_NAME = "_library.dll" if sys.platform == "win32" else "_library.so"
+_NUMBERS = {"double": np.float64, "int64_t": np.int64}
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
-
-
-class _WithArrays(ctypes.Structure):
-    """Its pointers lead into `arrays`, of doubles or 64-bit integers, which it keeps alive."""
-
-    def __init__(self, arrays: dict[str, Any], **numbers: float) -> None:
-        names = [field[0] for field in self._fields_ if field[1] is ctypes.c_void_p]
-        self.arrays = {name: _plain(arrays[name]) for name in names}
-        addresses = {name: array.ctypes.data for name, array in self.arrays.items()}
-        super().__init__(**addresses, **numbers)
-
-
-def _plain(array: Any) -> Any:
-    return np.ascontiguousarray(array, np.float64 if array.dtype.kind == "f" else np.int64)
-
-
-class State(_WithArrays):
-    """One run of the annealer, in moves.c."""
-
-    _fields_: ClassVar[Any] = [
-        *_fields(ctypes.c_int64, "ranks loads terms tables cells"),
-        *_fields(
-            ctypes.c_void_p,
-            "term rows counts first_run span piece_count first_charge charges base mean largest "
-            "amounts first_choice choice_count choices first_cell option payers pieces height "
-            "floor mean_height weight best_option best_pieces lifted near_top by_size burdened",
-        ),
-        *_fields(ctypes.c_double, "best_cost temperature softness weight_rise weight_fall"),
-        *_fields(ctypes.c_uint64, "random"),
-        *_fields(ctypes.c_int64, "movable touched tried"),
-        *_fields(ctypes.c_double, SETTINGS),
-    ]
-
-
-class Branches(_WithArrays):
-    """One exhaustive search, in branches.c."""
-
-    _fields_: ClassVar[Any] = [
-        *_fields(ctypes.c_int64, "ranks host loads terms tables measures"),
-        *_fields(
-            ctypes.c_void_p,
-            "group first_choice piece_count span first_charge charges base load size amounts "
-            "needs weights height floor is_placed payers least_choice dropped_at "
-            "path found room host_room least_needs spare",
-        ),
-        *_fields(ctypes.c_double, "most share_wanted found_cost"),
-        *_fields(ctypes.c_int64, "path_length touched until"),
-    ]
+_ffi = FFI()
+_ffi.cdef((FOLDER / "library.h").read_text(encoding="utf-8"))
 
 
 @cache
-def compiled() -> ctypes.CDLL | None:
-    """Returns None in a checkout that was never built, or whose structs have changed since."""
+def library() -> Any:
+    """Returns the functions and constants of library.h.
+
+    Raises:
+        ImportError: The library is missing, does not load, or was built from other sources.
+    """
+    path = FOLDER / _FILE_NAME
+    if not path.exists():
+        raise _build_error(f"is not built: {path} is missing")
     try:
-        library = np.ctypeslib.load_library("_library", Path(__file__).parent)
-        sizes = library.size_of_state(), library.size_of_branches()
-    except (OSError, AttributeError):
-        return None
-    if sizes != (ctypes.sizeof(State), ctypes.sizeof(Branches)):
-        return None
-    library.prepare.argtypes = [ctypes.POINTER(State)]
-    library.anneal.argtypes = [ctypes.POINTER(State), ctypes.c_int64, ctypes.c_int64]
-    library.prepare.restype = library.anneal.restype = None
-    library.branch.argtypes, library.branch.restype = [ctypes.POINTER(Branches)], ctypes.c_bool
-    return library
+        loaded: Any = _ffi.dlopen(str(path))
+    except OSError as error:
+        raise _build_error(f"does not load: {path} is damaged, or for another platform") from error
+    if not hasattr(loaded, "source_digest") or loaded.source_digest() != source_digest():
+        raise _build_error(f"is out of date: {path} was built from other C files")
+    return loaded
+
+
+def _build_error(fault: str) -> ImportError:
+    return ImportError(f"The solver's compiled code {fault}. Run: {build_command()}")
+
+
+class Struct:
+    """A struct of library.h, with the NumPy arrays that its pointers lead into.
+
+    Attributes:
+        c: The pointer to pass to C. The struct's fields are its attributes. It is valid for as
+            long as this object lives.
+        arrays: The array behind each pointer field. Writes in C and in Python are seen by both.
+    """
+
+    def __init__(self, name: str, arrays: Mapping[str, NDArray[Any]], **numbers: float) -> None:
+        """Every pointer field needs an array. A number that is not given starts at 0."""
+        self.c: Any = _ffi.new(f"{name} *", numbers)
+        self.arrays: dict[str, NDArray[Any]] = {}
+        for field, ctype in fields_of(name).items():
+            if ctype.kind == "pointer":
+                item = ctype.item.cname
+                array = arrays[field].astype(dtype_of(item), order="C", casting="safe", copy=False)
+                self.arrays[field] = array
+                setattr(self.c, field, _ffi.from_buffer(f"{item}[]", array.data))
+
+
+@cache
+def dtype_of(name: str) -> np.dtype[Any]:
+    """Returns the NumPy type with the layout of a C number, or of a struct without pointers."""
+    if name in _NUMBERS:
+        return np.dtype(_NUMBERS[name])
+    fields = [(field, dtype_of(ctype.cname)) for field, ctype in fields_of(name).items()]
+    return np.dtype(fields, align=True)
+
+
+def fields_of(name: str) -> dict[str, FFI.CType]:
+    """Returns the C type of each field of a struct, in the order of library.h."""
+    return {field: declared.type for field, declared in _ffi.typeof(name).fields or ()}

@@ -1,53 +1,42 @@
-/* The annealer's moves. anneal/annealer.py calls them.
+/* The moves of simulated annealing: swaps, and ruin and recreate. anneal/annealer.py calls them.
 
-A load is either part of a term of the goal, or has a capacity. The energy is
+A load is either part of a term of the objective, or has a capacity. The energy is
 
     sum over terms of min over H of (H + sum over its loads and ranks of (load - H)+^2 / (2 softness))
-        + sum over capacities and ranks of weight * (load - room)+
+        + sum over capacities and ranks of weight * (load - capacity)+
 
-The first part is a maximum that also feels the ranks just below the highest.
+The first part is a smoothed maximum, which also falls when a rank just below the highest is
+relieved. The second is an adaptive penalty, so the search may pass through infeasible plans.
 */
 
 #include "common.h"
 
-enum { MOST_CHANGED = 3, MOST_CLEARED = 4 };
+/* A ruin-and-recreate move is small, since a large one is almost always rejected. */
+enum {
+    MOST_CHANGED = 3,    /* The tables that get another option. */
+    MOST_CLEARED = 4,    /* The ranks that pieces are removed from. */
+    PIECES_CLEARED = 20, /* The pieces that are removed from those ranks. */
+    SLOTS_TRIED = 32,    /* The slots rated for a piece, so that more ranks make that no slower. */
+};
+/* Rating the whole plan reads every rank, so a batch of swaps for each rank shares one rating. As
+   many ruin-and-recreate moves follow, which each need a rating of their own. */
+enum { BATCH = 4 };
 
-/* A piece starts `skip` shards into a run, and has a shard on each of `span` ranks. */
-typedef struct { int64_t run, skip, span, slot; } Piece;
-typedef struct { int64_t index; Piece was; double size; } Lifted;
-
-typedef struct {
-    int64_t ranks, loads, terms, tables, cells;
-    /* For each load, its term, or -1 if it has a capacity. */
-    const int64_t *term;
-    /* [run, load] and [run], as in `Instance`. */
-    const double *rows;
-    const int64_t *counts;
-    /* For each option. `mean` and `largest` are of its pieces, on top of `base`. */
-    const int64_t *first_run, *span, *piece_count, *first_charge, *charges;
-    const double *base, *mean, *largest, *amounts;
-    /* For each table: its choices of option, the best first, and its first cell in `pieces`. */
-    const int64_t *first_choice, *choice_count, *choices, *first_cell;
-    /* The plan. `height` is [rank, load], less the room. Every rank also bears `floor`. */
-    int64_t *option, *payers;
-    Piece *pieces;
-    double *height, *floor, *mean_height, *weight;
-    /* The cheapest plan so far that fits, and space to work in. */
-    int64_t *best_option;
-    Piece *best_pieces;
-    Lifted *lifted;
-    double *near_top;
-    /* The first `movable` of `by_size` are cells. `burdened` has places in that list. */
-    int64_t *by_size, *burdened;
-    double best_cost, temperature, softness, weight_rise, weight_fall;
-    uint64_t random;
-    int64_t movable;
-    /* How much has been done: the loads that were read or written, and the moves that were tried. */
-    int64_t touched, tried;
-    /* These are explained in `AnnealerParameters`. */
-    double swaps, rebuilds, burdened_chance, option_chance, next_option_chance;
-    double clearing_chance, highest_chance, pieces_cleared, block_chance, blink_chance, slots_tried;
-} State;
+/* A swap starts on an overloaded rank, since among many ranks a uniform draw seldom hits one. */
+static const double OVERLOADED_CHANCE = 0.4;
+/* A move changes an option, which no swap can do. */
+static const double OPTION_CHANCE = 0.6;
+/* It changes one more, since on full ranks one table can grow only if another shrinks. */
+static const double NEXT_OPTION_CHANCE = 0.45;
+/* A piece that spans a host is removed with one of its ranks. It has few other places to go. */
+static const double BLOCK_CHANCE = 0.3;
+/* Greedy insertion skips a slot (a "blink"), so that it does not always recreate the same plan. */
+static const double BLINK_CHANCE = 0.1;
+/* A violated capacity starts out dearer than the objective, whose weight is 1. */
+static const double FIRST_WEIGHT = 3;
+/* A weight falls this much faster than it rises, so that the search stays near the boundary of the
+   feasible region, where the best plans are. */
+static const double WEIGHT_FALL = 1.5;
 
 /* Where each load's penalty starts, and its shape: a parabola up to `knee`, and then a line. */
 typedef struct {
@@ -65,7 +54,10 @@ static double uniform(State *s) {
 
 static int64_t below(State *s, int64_t count) { return (int64_t)(uniform(s) * count); }
 
-/* Draws the rise in energy that a move may cause. A double's bits are nearly its logarithm. */
+static bool coin_flip(State *s) { return uniform(s) < 0.5; }
+
+/* Draws the rise in energy that the Metropolis rule accepts: -temperature * ln(uniform).
+   A double's bits are nearly its logarithm, and unlike libm they are the same everywhere. */
 static double allowance(State *s) {
     union { double value; int64_t bits; } drawn = {1 - uniform(s)};
     return s->temperature * 0.693 * (1023 - drawn.bits * 0x1p-52);
@@ -159,7 +151,7 @@ static double settle_term(State *s, Ceilings *c, int64_t term) {
     return top;
 }
 
-/* Rates the plan afresh, and keeps it if it is the best so far. */
+/* Rates the plan afresh, and makes it the incumbent if it is feasible and cheaper. */
 static void settle(State *s, Ceilings *c) {
     double cost = 0;
     bool fits = true;
@@ -197,7 +189,7 @@ static double least_energy(State *s, const int64_t *options, int64_t count) {
     return sum;
 }
 
-/* ---- The first move: one piece goes elsewhere, or trades places with another ---- */
+/* ---- Relocate and swap: one piece goes elsewhere, or trades places with another ---- */
 
 static const double NOTHING[MOST_LOADS];
 
@@ -233,7 +225,7 @@ static Piece *draw_partner(State *s, int64_t at) {
 }
 
 static void swap(State *s, const Ceilings *c, int64_t burdened) {
-    bool is_aimed = burdened && uniform(s) < s->burdened_chance;
+    bool is_aimed = burdened && uniform(s) < OVERLOADED_CHANCE;
     int64_t at = is_aimed ? s->burdened[below(s, burdened)] : below(s, s->movable);
     Piece *one = s->pieces + s->by_size[at], *other = draw_partner(s, at);
     Piece here = *one, there = other ? *other : here;
@@ -249,7 +241,7 @@ static void swap(State *s, const Ceilings *c, int64_t burdened) {
     if (other) send(s, other, here.slot);
 }
 
-/* ---- The second move: a few tables change option, a few ranks are cleared, and all is put back ---- */
+/* ---- Ruin and recreate: a few tables change option, a few ranks are cleared, and all is put back ---- */
 
 typedef struct {
     int64_t changed, tables[MOST_CHANGED], from[MOST_CHANGED], to[MOST_CHANGED];
@@ -263,7 +255,7 @@ static void count_changes(State *s, const Rebuild *move, int sign) {
 /* Draws and counts new options, until it has some that could keep the energy within `most`. */
 static void draw_options(State *s, Rebuild *move, double most) {
     int64_t wanted = 1;
-    while (wanted < MOST_CHANGED && uniform(s) < s->next_option_chance) wanted++;
+    while (wanted < MOST_CHANGED && uniform(s) < NEXT_OPTION_CHANCE) wanted++;
     EACH(attempt, 20) {
         int64_t n = 0;
         EACH(i, wanted) {
@@ -287,7 +279,7 @@ static void draw_options(State *s, Rebuild *move, double most) {
 static void draw_ranks(State *s, const Ceilings *c, Rebuild *move) {
     move->cleared = (move->changed ? 1 : 2) + below(s, MOST_CLEARED - 1);
     EACH(i, move->cleared) move->ranks[i] = below(s, s->ranks);
-    if (uniform(s) >= s->highest_chance) return;
+    if (!coin_flip(s)) return;
     int64_t load = below(s, s->loads), *first = move->ranks;
     EACH(d, s->loads) if (c->overflow[d] > 0) load = d;
     EACH(rank, s->ranks)
@@ -304,12 +296,12 @@ static void lift(State *s, Rebuild *move, int64_t cell) {
 
 /* Lifts the pieces that are on the drawn ranks, from a stretch of cells that has about enough. */
 static void clear_ranks(State *s, Rebuild *move) {
-    int64_t cell = below(s, s->cells), most = move->lifted + s->pieces_cleared, seen = 0;
+    int64_t cell = below(s, s->cells), most = move->lifted + PIECES_CLEARED, seen = 0;
     for (; seen < s->cells && move->lifted < most; seen++, cell = cell + 1 < s->cells ? cell + 1 : 0) {
         const Piece *piece = s->pieces + cell;
         bool is_there = false;
         EACH(i, move->cleared) is_there |= (uint64_t)(move->ranks[i] - piece->slot * piece->span) < (uint64_t)piece->span;
-        if (is_there && piece->span < s->ranks && (piece->span == 1 || uniform(s) < s->block_chance))
+        if (is_there && piece->span < s->ranks && (piece->span == 1 || uniform(s) < BLOCK_CHANCE))
             lift(s, move, cell);
     }
     s->touched += 2 * seen;
@@ -318,9 +310,9 @@ static void clear_ranks(State *s, Rebuild *move) {
 /* Returns the slot where the piece adds least. In a tie, `lean` prefers fuller or emptier memory. */
 static int64_t best_slot(State *s, const Ceilings *c, const Rebuild *move, Piece piece, double lean) {
     const double *load = s->rows + piece.run * s->loads;
-    int64_t slots = s->ranks / piece.span, tried = smaller(slots, s->slots_tried), best = 0;
+    int64_t slots = s->ranks / piece.span, tried = smaller(slots, SLOTS_TRIED), best = 0;
     if (slots == 1) return 0;
-    int64_t first = below(s, slots), blink = uniform(s) < s->blink_chance ? 0 : -1;
+    int64_t first = below(s, slots), blink = uniform(s) < BLINK_CHANCE ? 0 : -1;
     int64_t more = tried < slots ? move->cleared : 0;
     double least = 1e300;
     EACH(i, tried + more) if (i != blink) {
@@ -369,12 +361,12 @@ static void undo(State *s, const Rebuild *move) {
 static void rebuild(State *s, Ceilings *c) {
     Rebuild move = {0};
     double most = c->energy + allowance(s);
-    if (uniform(s) < s->option_chance) draw_options(s, &move, most);
+    if (uniform(s) < OPTION_CHANCE) draw_options(s, &move, most);
     EACH(i, move.changed)
         for (int64_t cell = s->first_cell[move.tables[i]]; cell < s->first_cell[move.tables[i] + 1]; cell++)
             lift(s, &move, cell);
     int64_t kept_from = move.lifted;
-    if (!move.changed || uniform(s) < s->clearing_chance) draw_ranks(s, c, &move), clear_ranks(s, &move);
+    if (!move.changed || coin_flip(s)) draw_ranks(s, c, &move), clear_ranks(s, &move);
     /* The cleared pieces keep their shape for `put_back`, while their loads stay off the ranks. */
     for (int64_t i = kept_from; i < move.lifted; i++) s->pieces[s->lifted[i].index] = s->lifted[i].was;
     EACH(i, move.changed) s->option[move.tables[i]] = move.to[i], cut_pieces(s, move.tables[i]);
@@ -389,26 +381,26 @@ static void rebuild(State *s, Ceilings *c) {
     c->energy = energy;
 }
 
-/* ---- What Python calls ---- */
+/* ---- What Python calls, which library.h describes ---- */
 
-/* Fills in the pieces, of which only the slots are given. */
-void prepare(State *s) { EACH(table, s->tables) cut_pieces(s, table); }
+void prepare(State *s) {
+    EACH(d, s->loads) s->weight[d] = s->term[d] < 0 ? FIRST_WEIGHT : 1;
+    EACH(table, s->tables) cut_pieces(s, table);
+}
 
-/* Makes moves at one temperature, until `touched + tried_cost * tried` reaches `until`. */
 void anneal(State *s, int64_t tried_cost, int64_t until) {
+    double weight_rise = 1 + s->weight_pace, weight_fall = 1 - s->weight_pace * WEIGHT_FALL;
     Ceilings c = {0};
     EACH(d, s->loads) if (s->term[d] >= 0) c.knee[d] = s->softness, c.curve[d] = 0.5 / s->softness;
     settle(s, &c);
     while (s->touched + tried_cost * s->tried < until) {
         int64_t burdened = list_burdened(s, &c);
-        if (s->movable) EACH(i, s->swaps * s->ranks) swap(s, &c, burdened);
+        if (s->movable) EACH(i, BATCH * s->ranks) swap(s, &c, burdened);
         EACH(d, s->loads) if (s->term[d] < 0) {
-            double weight = s->weight[d] * (c.overflow[d] > 0 ? s->weight_rise : s->weight_fall);
+            double weight = s->weight[d] * (c.overflow[d] > 0 ? weight_rise : weight_fall);
             s->weight[d] = smaller(larger(weight, 1e-3), 1e4);
         }
         settle(s, &c);
-        EACH(i, s->rebuilds) rebuild(s, &c);
+        EACH(i, BATCH) rebuild(s, &c);
     }
 }
-
-int64_t size_of_state(void) { return sizeof(State); }
