@@ -49,8 +49,8 @@ ABLATIONS: dict[str, Callable[[], Any]] = {
     "the first plan only": lambda: patch.object(Stage, "search", lambda *_, **__: None),
     "no option placed": lambda: patch.object(Prover, "_place_more", lambda *_: False),
     "no tree for the bound": lambda: patch.object(Stage, "_grow_tree", lambda *_: None),
-    "no exhaustive search": lambda: patch.object(exhaustive, "compiled", lambda: None),
-    "no annealing": lambda: patch.object(annealer, "compiled", lambda: None),
+    "no exhaustive search": lambda: patch.object(exhaustive, "_MOST_SIZE", 0),
+    "no annealing": lambda: patch.object(annealer.Annealer, "free_tables", lambda *_: 0),
     "no outlines": lambda: patch.object(Outliner, "_add", lambda *_: None),
     "no cuts in CP-SAT": lambda: patch.object(run, "CUTS", ()),
     "no local search": lambda: patch.object(

@@ -221,23 +221,6 @@ class TreeParameters:
 
 
 @dataclass(frozen=True)
-class ExhaustiveParameters:
-    """Which problems are searched exhaustively, what is asked, and how room is measured."""
-
-    most_tables: int = 32
-    most_ranks: int = 32
-    # Each question lies a step above the bound, as a share of the cost. An easy one doubles that.
-    first_step: float = 0.02
-    least_step: float = 0.01
-    easy_work: float = 0.015
-    easy_growth: float = 3  # It is also easy if it takes under this times the work of the last.
-    gap_share: float = 0.25  # After a plan, it asks for one that is this share of the gap cheaper.
-    call_work: float = 0.005  # The deadline and Ctrl-C are heeded between calls.
-    least_price: float = 0.1  # The first capacity is worth at least this share of the cost.
-    price_factors: tuple[float, ...] = (0.25, 0.5, 1, 2, 4)
-
-
-@dataclass(frozen=True)
 class ProverParameters:
     """How the bound is raised."""
 
@@ -372,46 +355,15 @@ class LocalSearchParameters:
 
 
 @dataclass(frozen=True)
-class AnnealerParameters:
-    """How the annealer cools, and how it picks its moves."""
-
-    # A run draws where it starts. Both are shares of the cost.
-    temperatures: tuple[float, ...] = (0.2, 0.5, 1.2)  # This is divided by the tables to the 1.5.
-    softnesses: tuple[float, ...] = (0.004, 0.012, 0.03)  # This is for each rank,
-    soft_ranks: int = 64  # up to so many.
-    levels: int = 16
-    cooling: float = 0.77
-    hardening: float = 0.77
-    most_call_work: float = 0.02  # The deadline and Ctrl-C are heeded between calls.
-    swaps: float = 4  # So many swaps for each rank are followed by so many rebuilds.
-    rebuilds: int = 4
-    burdened_chance: float = 0.4  # A swap takes a piece from a rank that overflows.
-    option_chance: float = 0.6
-    next_option_chance: float = 0.45
-    clearing_chance: float = 0.5
-    highest_chance: float = 0.5
-    pieces_cleared: int = 20
-    block_chance: float = 0.3  # A piece that takes a whole host is seldom lifted with one rank.
-    blink_chance: float = 0.1  # One slot is passed over, so that a piece need not go to the best.
-    slots_tried: int = 32
-    # A capacity's weight rises at a drawn pace while it overflows, and falls while it does not.
-    first_weight: float = 3
-    weight_paces: tuple[float, ...] = (0.006, 0.03, 0.1)
-    falling_pace: float = 1.5
-
-
-@dataclass(frozen=True)
 class SolverParameters:
     search: SearchParameters = SearchParameters()
     stage: StageParameters = StageParameters()
     model: ModelParameters = ModelParameters()
     tree: TreeParameters = TreeParameters()
-    exhaustive: ExhaustiveParameters = ExhaustiveParameters()
     prover: ProverParameters = ProverParameters()
     improver: ImproverParameters = ImproverParameters()
     outliner: OutlinerParameters = OutlinerParameters()
     local_search: LocalSearchParameters = LocalSearchParameters()
-    annealer: AnnealerParameters = AnnealerParameters()
     greedy: GreedyParameters = GreedyParameters()
 
 

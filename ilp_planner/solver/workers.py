@@ -45,10 +45,10 @@ class Workers:
         self, instance: Instance, options: SolverOptions, parameters: SolverParameters
     ) -> None:
         self._instance, self._parameters, self._tuning = instance, parameters, parameters.stage
-        self._seed, self._annealer = options.seed, Annealer(instance, parameters.annealer)
+        self._seed, self._annealer = options.seed, Annealer(instance)
         self.prover = Prover(instance, options, parameters)
         self.improver = Improver(instance, self._annealer, options.seed, parameters)
-        self._exhaustive = Exhaustive(instance, parameters.exhaustive)
+        self._exhaustive = Exhaustive(instance)
         self.solutions: list[ModelResult] = []
         self.refuted = self._has_run = self._is_prover_stalled = self._is_improver_stalled = False
 

@@ -114,7 +114,7 @@ def test_if_rounds_stall_on_a_large_model_the_tree_finds_the_bound_and_the_plan(
     monkeypatch, places, bound, cost
 ):
     monkeypatch.setattr(Prover, "run", lambda *_: [])
-    monkeypatch.setattr(exhaustive, "compiled", lambda: None)
+    monkeypatch.setattr(exhaustive, "_MOST_SIZE", 0)
     for tactic in ("_search_locally", "_outline_again", "_choose_again", "_choose_hosts"):
         monkeypatch.setattr(Improver, tactic, lambda *given: given[-1].count(1))
     stage = slow_start(places)

@@ -13,7 +13,7 @@ from tests.support.problems import brute_force, instance_of, option, problem
 
 def with_ladder(given, ceiling, work=1):
     instance = instance_of(given)
-    annealer, stop = Annealer(instance, DEFAULT_PARAMETERS.annealer), StoppingRule(work)
+    annealer, stop = Annealer(instance), StoppingRule(work)
     outliner = Outliner(instance, annealer, random.Random(0), DEFAULT_PARAMETERS)
     outliner.add_ladder(np.ones(len(instance.options), dtype=bool), ceiling, stop)
     return outliner
