@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from ilp_planner.problem.data import Capacity, Option, Problem, Table
+from ilp_planner.problem.data import MAX_BYTES, Capacity, Option, Problem, Table
 from ilp_planner.problem.rules.placement import rules_in, stating_only
 from ilp_planner.problem.settings import objective_for
 
@@ -59,7 +59,7 @@ def with_more(problem: Problem, tier: str, extra_bytes: int) -> Problem:
     """Gives the tables so many more bytes of one memory tier on every rank."""
     field = f"{tier}_bytes"
     ranks = [
-        replace(rank, **{field: max(0, getattr(rank, field) + extra_bytes)})
+        replace(rank, **{field: min(MAX_BYTES, max(0, getattr(rank, field) + extra_bytes))})
         for rank in problem.ranks
     ]
     return replace(problem, ranks=tuple(ranks))
