@@ -191,7 +191,7 @@ class Sizer:
         outcome, result = attempt(ample, step, options=SolverOptions())
         if result is None:
             return Size(self.offloading, None, outcome == "no_plan", ())
-        fixed = [fixed_reserve_bytes(problem, rank) for rank in problem.ranks]
+        fixed = [fixed_reserve_bytes(problem, r) + r.batch_hbm_bytes for r in problem.ranks]
         bound = cost_and_bound(result)[1]
         loads = zip(result.rank_loads, fixed, strict=True)
         steps = _steps_for(problem, max(load.hbm_bytes + size for load, size in loads))

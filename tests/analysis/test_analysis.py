@@ -10,6 +10,7 @@ from ilp_planner.analysis.diagnosis import diagnose
 from ilp_planner.analysis.sizing import Candidate, Sizer, without_and_with_offloading
 from ilp_planner.analysis.trials import attempt, probe
 from ilp_planner.problem.budgets import Budget, with_budgets
+from ilp_planner.problem.own_batch import with_own_batch
 from ilp_planner.problem.variations import with_more, with_tables
 from ilp_planner.solver.search import find_plan
 from ilp_planner.solver.stopping import Deadline, StoppingRule
@@ -175,3 +176,15 @@ def test_the_least_hbm_includes_the_reserved_share():
     sizes = sizes_of(lambda sizer: sizer.least_hbm([Candidate(given)]))
     assert [round(size.least / GIB, 1) for size in sizes] == [32, 4]
     assert all(size.proved and size.costs[0].outcome == "plan" for size in sizes)
+
+
+def test_the_least_hbm_includes_a_ranks_own_batch():
+    given = Problem.from_arrays([[1], [1]], [[8 * GIB], [3 * GIB]], [99 * GIB] * 2)
+    given = dataclasses.replace(given, ranks=with_own_batch(given, 2 * GIB))
+    size, _ = sizes_of(lambda sizer: sizer.least_hbm([Candidate(given)]))
+    assert (round(size.least / GIB, 1), size.proved, size.costs[0].outcome) == (10, True, "plan")
+
+
+def test_added_memory_stops_at_the_largest_size():
+    given = Problem.from_arrays([[1]], [[GIB]], [2**53 - GIB])
+    assert with_more(given, "hbm", 2 * GIB).ranks[0].hbm_bytes == 2**53
