@@ -130,7 +130,7 @@ def test_quantized_collectives_and_every_feature_of_a_table_count():
     sharder = EmbeddingBagCollectionSharder({"optimizer": EmbOptimType.ADAM}, codecs)
     problem = planner().build_problem(Model(ebc=[bag("a", features=list("xyz"))]), [sharder])
     assert problem.tables[0].demand == Demand(
-        4, 12, 12, 4, 4, 2, 4, "ADAM", 8, scatter_wire_bytes=2
+        4, 12, 12, 4, 4, 2, 4, "ADAM", 8, scatter_wire_bytes=2, features=3
     )
 
 
