@@ -19,6 +19,7 @@ from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.read.kernels import kernel_arguments
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.adapter.training import change_of_training
+from ilp_planner.problem.assumptions import declares_sgd
 from ilp_planner.problem.data import Option, Problem
 from ilp_planner.problem.errors import PlanningWarning
 from ilp_planner.problem.result import PlanResult
@@ -274,11 +275,11 @@ def _shared_risks(model: Model, options: Iterable[Sequence[Option]]) -> dict[str
 
 def warn_of_other_training(tables: Iterable[ModelTable | None], saved: PlanResult) -> None:
     """Warns of a saved plan that changes the training of optimizers which it was not made for."""
-    names, conditions = defaultdict(list), saved.problem.conditions
+    names = defaultdict(list)
     for table, (old, option, _) in zip(tables, saved.choices(), strict=True):
         if table and (change := change_of_training(table, option)):
             planned_for = old.demand.optimizer if old.demand else None
-            is_assumed = planned_for == "EXACT_SGD" and not (conditions and conditions.declares_sgd)
+            is_assumed = planned_for == "EXACT_SGD" and not declares_sgd(saved.problem)
             if is_assumed or planned_for != table.optimizer.name:
                 words = f"the saved plan was made for another optimizer, and {change}"
                 names[f"{words}. Plan afresh, for this model"].append(table.facts.full_name)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 from ilp_planner.analysis.conflict import Conflict, least_bytes, user_rules
@@ -89,11 +88,10 @@ def _more_memory(problem: Problem, tier: str, stop: StoppingRule) -> Iterator[Fi
 def _index_dedup(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iterator[Fix]:
     demands = (table.demand for table in problem.tables if table.demand)
     can_gain = any(d.traffic.distinct_share and not (d.bags or d.index_dedup) for d in demands)
-    if can_gain and problem.device == "cuda":
-        with suppress(PlanningError):
-            if probe(reprice(Changes(index_dedup=True)), stop) == "plan":
-                words = "Give the EmbeddingCollectionSharder use_index_dedup=True (--index-dedup)."
-                yield Fix("index_dedup", words)
+    changes = Changes(index_dedup=True)
+    if can_gain and problem.device == "cuda" and _outcome(reprice, changes, stop) == "plan":
+        words = "Give the EmbeddingCollectionSharder use_index_dedup=True (--index-dedup)."
+        yield Fix("index_dedup", words)
 
 
 def _free_training(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iterator[Fix]:

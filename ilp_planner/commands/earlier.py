@@ -13,12 +13,12 @@ from ilp_planner.costs.devices import DEVICES, Device, device_named
 from ilp_planner.files.profiles import PRESETS
 from ilp_planner.files.saved import load_plan
 from ilp_planner.files.tablelist import OPTIMIZERS
-from ilp_planner.problem.assumptions import batch_size_of
+from ilp_planner.problem.assumptions import batch_size_of, declares_sgd
 from ilp_planner.problem.conditions import Conditions
 from ilp_planner.problem.data import Problem, Table, device_tier
 from ilp_planner.problem.errors import PlanningWarning
 from ilp_planner.problem.goals import STEP_TIME
-from ilp_planner.problem.matching import Key, match_tables
+from ilp_planner.problem.matching import Key, full_name, match_tables
 from ilp_planner.problem.rules.placement import PlacementRules
 from ilp_planner.problem.settings import Objective
 from ilp_planner.problem.traffic import NO_TRAFFIC, TableTraffic
@@ -145,7 +145,7 @@ def optimizers_before(
             if table.demand
             else None
         )
-        is_assumed = name == "sgd" and not (old.conditions and old.conditions.declares_sgd)
+        is_assumed = name == "sgd" and not declares_sgd(old)
         return None if is_assumed else name
 
     usual = next(iter(Counter(map(name_of, old.tables)).most_common(1)), (None,))[0]
@@ -162,7 +162,7 @@ def traffic_before(own: TableTraffic, old: Table) -> TableTraffic:
 
 def rules_after(old: Problem, given: PlacementRules, before: Mapping[Key, Table]) -> PlacementRules:
     """A flag replaces all earlier rules of its kind. Tables that have gone are left out of them."""
-    names = {table.full_name: ".".join(filter(None, key)) for key, table in before.items()}
+    names = {table.full_name: full_name(key) for key, table in before.items()}
 
     def now(name: str) -> str | None:
         return names.get(old.tables[old.index_of(name)].full_name)

@@ -16,7 +16,7 @@ from ilp_planner.planning.request import Request
 from ilp_planner.problem.data import Option, Placement, Problem, Table
 from ilp_planner.problem.diff import Shardings, TableSharding
 from ilp_planner.problem.errors import PlanningWarning
-from ilp_planner.problem.matching import match_tables
+from ilp_planner.problem.matching import full_name, match_tables
 from ilp_planner.problem.variations import with_options
 from ilp_planner.problem.wording import format_list, plural
 from ilp_planner.solver.stopping import StoppingRule
@@ -35,7 +35,7 @@ def warn_of_lost_checkpoints(previous: Shardings, model: Model) -> None:
     if previous and model.facts and previous.keys().isdisjoint(model.facts):
         _warn(
             "None of the previous plan's tables is in this model, so it is planned afresh. That "
-            f"plan has {format_list('.'.join(filter(None, key)) for key in previous)}."
+            f"plan has {format_list(map(full_name, previous))}."
         )
     for key, table in model.facts.items():
         is_remapped = table.name in compat.collision_modules(table.module)

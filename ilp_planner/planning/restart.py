@@ -24,6 +24,7 @@ from ilp_planner.problem.diff import shardings_of
 from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
 from ilp_planner.problem.goals import MAX_RANK, MOVED_BYTES, goal_named
 from ilp_planner.problem.loads import PlanLoads
+from ilp_planner.problem.matching import full_name
 from ilp_planner.problem.result import PlanResult, cost_and_bound
 from ilp_planner.problem.settings import Objective
 from ilp_planner.problem.variations import first_goal_only
@@ -70,7 +71,7 @@ def _check_model(saved: Saved, request: Request, model: Model) -> None:
     """Refuses to replace another model's plan, or to run without recomputing what it must."""
     keys = in_model(shardings_of(saved.plan), model).keys()
     if saved.is_replaced and keys and keys.isdisjoint(model.facts):
-        names, own = ([".".join(filter(None, key)) for key in some] for some in (keys, model.facts))
+        names, own = list(map(full_name, keys)), list(map(full_name, model.facts))
         found = f"this model has {format_list(own)}" if own else "the sharders find no table"
         raise InvalidInputError(
             f"The plan in {saved.source} is for the tables {format_list(names)}, and {found}. It "

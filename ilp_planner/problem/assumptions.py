@@ -137,6 +137,11 @@ def _replicas(problem: Problem) -> str:
     return f"with the state of the dense optimizer: {conditions.dense_optimizer or 'adam, assumed'}"
 
 
+def declares_sgd(problem: Problem) -> bool:
+    """Whether its tables with SGD have that by declaration, and not for want of another."""
+    return bool(problem.conditions and problem.conditions.declares_sgd)
+
+
 def recomputed_in(problem: Problem) -> tuple[str, ...]:
     return problem.conditions.recomputed if problem.conditions else ()
 

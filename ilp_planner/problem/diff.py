@@ -8,6 +8,7 @@ from ilp_planner.problem.caches import stated_cache_factors
 from ilp_planner.problem.data import LAYOUT_OF_TYPE
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.layouts import COLUMN_LAYOUTS, shard_boxes
+from ilp_planner.problem.matching import full_name
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.wording import format_bytes, format_list, format_ranks, join_lines, plural
 
@@ -164,7 +165,7 @@ def diff_plans(old: Any, new: Any) -> PlanDiff:
     A `ShardingPlan` holds no data types, so where both are such plans, weights count as fp32.
     """
     before, after = distinct_shardings(old, new)
-    names = {key: ".".join(filter(None, key)) for key in (*before, *after)}
+    names = {key: full_name(key) for key in (*before, *after)}
     common = [key for key in after if key in before]
     moves = tuple(
         Move(names[key], str(before[key]), str(after[key]), common_bytes(before[key], after[key]))

@@ -7,6 +7,10 @@ Key = tuple[str, str]
 """A module's path and a table's name."""
 
 
+def full_name(key: Key) -> str:
+    return ".".join(filter(None, key))
+
+
 def unwrapped(path: str) -> str:
     """Returns the path as it was before `torch.compile`, checkpointing or FSDP wrapped any part."""
     parts = path.split(".")
