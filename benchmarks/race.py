@@ -78,12 +78,12 @@ QUICK = {"6 generated, 2 x 1 ranks": Race(Cluster(2, 1, 2000, 200), 6, 1e-3, 64,
 
 def _plans(case: Case, profile: MachineProfile) -> dict[str, tuple[Any, Row]]:
     """Returns each plan with its estimates. Plans of one sharding type test the predictions."""
-    ours, module, sharders = case.planner(profile=profile)
+    ours, module, sharders = case.planner(profile=profile, objective=None)
     given = compat.planner_state(ours)
     stock = EmbeddingShardingPlanner(given.topology, case.batch_size, constraints=given.constraints)
     plans = {
         STOCK: stock.plan(module, sharders),
-        ESTIMATED: case.planner()[0].plan(module, sharders),
+        ESTIMATED: case.planner(objective=None)[0].plan(module, sharders),
     }
     for kind in ("table_wise", "table_row_wise", "row_wise"):
         tables = tuple(replace(table, sharding_types=(kind,)) for table in case.tables)

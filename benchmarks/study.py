@@ -26,15 +26,16 @@ from ilp_planner.problem.data import Plan
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.variations import first_goal_only
 from ilp_planner.report.plots import COLOURS
-from ilp_planner.solver.anneal import annealer
-from ilp_planner.solver.bound import exhaustive
-from ilp_planner.solver.bound.prover import Prover
+from ilp_planner.solver.anneal.annealer import Annealer
+from ilp_planner.solver.bound.bounder import Bounder
+from ilp_planner.solver.bound.cp_sat import CpSatBound
+from ilp_planner.solver.bound.exhaustive import Exhaustive
+from ilp_planner.solver.improve.assigner import Assigner
 from ilp_planner.solver.improve.local_search import LocalSearch
-from ilp_planner.solver.improve.outliner import Outliner
 from ilp_planner.solver.model import run
 from ilp_planner.solver.search import check, find_plan
 from ilp_planner.solver.stage import Stage
-from ilp_planner.solver.starting import start_untimed_search
+from ilp_planner.solver.starting import start_search
 
 STOCK_SECONDS = 20
 ESTIMATES = ("max_rank_ms", "critical_path_ms")
@@ -46,17 +47,21 @@ FACTORS = {
 }
 ABLATIONS: dict[str, Callable[[], Any]] = {
     "all of it": contextlib.nullcontext,
-    "the first plan only": lambda: patch.object(Stage, "search", lambda *_, **__: None),
-    "no option placed": lambda: patch.object(Prover, "_place_more", lambda *_: False),
-    "no tree for the bound": lambda: patch.object(Stage, "_grow_tree", lambda *_: None),
-    "no exhaustive search": lambda: patch.object(exhaustive, "_MOST_SIZE", 0),
-    "no annealing": lambda: patch.object(annealer.Annealer, "free_tables", lambda *_: 0),
-    "no outlines": lambda: patch.object(Outliner, "_add", lambda *_: None),
+    "the first plan only": lambda: patch.object(
+        Stage, "_run_round", lambda *given: given[-1].count(1e9)
+    ),
+    "no option placed": lambda: patch.object(CpSatBound, "_place_more", lambda *_: False),
+    "no branch and bound": lambda: patch.object(Bounder, "_branch", lambda *given: given[3]),
+    "no exhaustive search": lambda: patch.object(
+        Exhaustive, "run", lambda self, *_: setattr(self, "can_gain", False)
+    ),
+    "no annealing": lambda: patch.object(Annealer, "free_tables", lambda *_: 0),
+    "no assignments": lambda: patch.object(Assigner, "_add", lambda *_: None),
     "no cuts in CP-SAT": lambda: patch.object(run, "CUTS", ()),
     "no local search": lambda: patch.object(
         LocalSearch,
         "improve",
-        lambda self, packing, _enough, _patience, stop, *_: self.offer(packing, stop),
+        lambda self, packing, _enough, stop, *_: self.offer(packing, stop),
     ),
 }
 
@@ -67,7 +72,7 @@ def draw_factors(seed: int) -> Row:
 
 
 def _solve(problem: Problem, starts: tuple[Plan, ...] = ()) -> Row:
-    search = start_untimed_search(len(problem.tables), len(problem.ranks), SolverOptions())
+    search = start_search(len(problem.tables), len(problem.ranks), SolverOptions())
     try:
         return figures(check(find_plan(problem, search, starts), search))
     except (NoPlanError, OutOfTimeError) as error:
@@ -75,7 +80,7 @@ def _solve(problem: Problem, starts: tuple[Plan, ...] = ()) -> Row:
 
 
 def _default_call(case: Case) -> Row | None:
-    """Unlike `_solve`, it chooses its goal."""
+    """Unlike `_solve`, it minimises the critical path."""
     request = case.request(objective=None, timeout_seconds=None)
     try:
         result = plan_model(request, search_for(request)).result
@@ -215,10 +220,8 @@ def _default_call_summary(rows: list[Row]) -> str:
     return (
         f"The default call found no plan for {asked - len(calls)} instances. "
         * (asked > len(calls))
-        + "The default call chose critical_path on "
-        f"{sum(call['goal'] == 'critical_path' for call in calls)} of {len(calls)} instances. "
-        f"Stock's median is {gains[0]:.2f} times its max_rank, and {gains[1]:.2f} times its "
-        "critical path. "
+        + f"Stock's median is {gains[0]:.2f} times the default call's max_rank, and "
+        f"{gains[1]:.2f} times its critical path. "
         f"Its proved gap is under 3% on {sum(call['gap'] < 0.03 for call in calls)}, and at most "
         f"{max(call['gap'] for call in calls):.2%}. Stock is over 0.1% ahead on one of the two "
         f"estimates on {sum(share > 0.001 for share in behind)}, and by at most "

@@ -34,11 +34,11 @@ class Case:
     topology: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def planner(self, **arguments: Any) -> tuple[ILPShardingPlanner, Any, list[Any]]:
-        """Returns our planner, the model and its sharders. The planner never changes its goal.
+        """Returns our planner, the model and its sharders. The planner minimises `max_rank`.
 
         It may change training as its peers may, so that all choose among the same options.
         """
-        usual = {"objective": Objective(), "timeout_seconds": 30, "keep_training": False}
+        usual = {"objective": Objective("max_rank"), "keep_training": False}
         arguments = {**usual, **arguments}
         module, constraints = build_model(
             dataclasses.replace(t, optimizer=t.optimizer or self.optimizer) for t in self.tables

@@ -6,7 +6,7 @@ from tests.support.stopping import no_deadline
 
 @pytest.fixture(scope="session", autouse=True)
 def searches_end_by_counted_work_alone():
-    """A timeout still sets how much work a search gets, but the clock never cuts one short.
+    """The clock never cuts a search short, whatever its timeout.
 
     Tests of the solver pass a `StoppingRule` in. This covers those that go through a public name.
     """
@@ -20,6 +20,8 @@ def deadline_has_passed(monkeypatch):
     """Makes every timeout end at once."""
 
     def passed(seconds):
+        if seconds is None:
+            return stopping.Deadline()
         readings = iter([0.0])
         return stopping.Deadline(seconds, clock=lambda: next(readings, seconds))
 

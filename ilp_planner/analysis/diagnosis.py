@@ -14,7 +14,7 @@ from ilp_planner.problem.errors import NoPlanError
 from ilp_planner.problem.own_batch import batch_overflows, own_batch_bytes
 from ilp_planner.problem.summary import what_shrinks_buffers
 from ilp_planner.problem.wording import format_apart, format_bytes, format_list, join_lines, plural
-from ilp_planner.solver.stopping import StoppingRule, stop_after
+from ilp_planner.solver.stopping import StoppingRule
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Diagnosis:
     """Tables, rules and memory tiers that conflict, and fixes that were each confirmed.
 
     Attributes:
-        minimal: Without any one of them, the rest have a plan. False if time ran out first.
+        minimal: Without any one of them, the rest have a plan. False if the work ran out first.
         exceeds_cluster: The tables need more memory than all ranks have together.
     """
 
@@ -56,7 +56,7 @@ def diagnose(problem: Problem, stop: StoppingRule, reprice: Reprice | None = Non
 
 def diagnosed(error: NoPlanError, problem: Problem, reprice: Reprice | None = None) -> NoPlanError:
     """Returns the error with a diagnosis, which takes a few seconds beyond any timeout."""
-    diagnosis = diagnose(problem, stop_after(TUNING.diagnosis_seconds), reprice)
+    diagnosis = diagnose(problem, StoppingRule(TUNING.diagnosis_work), reprice)
     lines = [diagnosis.message, *filter(None, [error.detail])]
     return NoPlanError("\n".join(lines), diagnosis=diagnosis)
 

@@ -12,17 +12,16 @@ from ilp_planner.problem.data import TIERS, Option, Problem, Table, shard_ms
 from ilp_planner.problem.goals import format_goal
 from ilp_planner.problem.rating import Rating, rate_result
 from ilp_planner.problem.result import PlanResult, cost_and_bound, figures_of
-from ilp_planner.problem.settings import DEFAULT_TIMEOUT_SECONDS
+from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.problem.shard_ids import overloads
 from ilp_planner.problem.timeline import what_limits
-from ilp_planner.problem.validation import require_timeout
 from ilp_planner.problem.variations import (
     AMPLE_BYTES,
     with_more,
     with_options,
 )
 from ilp_planner.problem.wording import format_list
-from ilp_planner.solver.stopping import stop_after
+from ilp_planner.solver.starting import start_search
 
 
 @dataclass(frozen=True)
@@ -39,19 +38,22 @@ def explain_plan(
     result: PlanResult,
     table: str | None = None,
     *,
-    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
+    timeout_seconds: float | None = None,
+    work: float | None = None,
     on_trial: Callable[[str], None] = lambda _: None,
 ) -> Explanation:
     """Says what limits a plan, by lifting each capacity and rule in turn and solving again.
 
-    Given a table's name, it forces each of that table's other options instead.
+    Given a table's name, it forces each of that table's other options instead. Each solve gets
+    `work`, which by default suits the problem's size, and a timeout is for all of them together.
     """
-    require_timeout(timeout_seconds)
     problem = result.problem
     index = None if table is None else problem.index_of(table)
     variations = dict(_lifted(problem) if index is None else _forced(result, index))
     starts = [result.placements] if index is None else []
-    stop = stop_after(timeout_seconds)
+    size = len(problem.tables), len(problem.ranks)
+    one = start_search(*size, SolverOptions(work=work), timeout_seconds).stop
+    stop = one.step(one.work * (len(variations) + 1))
     if problem.step_model and not cost_and_bound(result)[1]:  # It was priced by another profile.
         share = stop.share_with_time(1 / (len(variations) + 1))
         if again := attempt(problem, share, [result.placements])[1]:

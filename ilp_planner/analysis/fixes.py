@@ -135,7 +135,9 @@ def _outcome(reprice: Reprice, changes: Changes, stop: StoppingRule) -> Outcome:
     if stop.is_met():
         return "out_of_time"
     try:
-        return probe(reprice(changes), stop)
+        problem = reprice(changes)
+        stop.count(TUNING.repricing_work_per_table * len(problem.tables))
+        return probe(problem, stop)
     except PlanningError:
         return "out_of_time"
 

@@ -86,12 +86,9 @@ class Sizer:
             candidates, ratings = build(), []
             for done, one in enumerate(candidates):
                 left = (len(builds) - number) * len(candidates) - done
-                share, seconds = (
-                    self.stop.share_with_time(1 / left),
-                    TUNING.least_rank_trial_seconds,
-                )
+                share = self.stop.share_with_time(1 / left)
                 outcome, result = attempt(
-                    self._allowed(one.problem), share, starts, least_seconds=seconds
+                    self._allowed(one.problem), share, starts, least_work=TUNING.first_look_work
                 )
                 rating = rate_result(name, result) if result else Rating(name, outcome)
                 ratings.append(_with_throughput(rating, one))

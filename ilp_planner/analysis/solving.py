@@ -12,7 +12,7 @@ from ilp_planner.problem.data import Problem
 from ilp_planner.problem.errors import NoPlanError
 from ilp_planner.problem.goals import STEP_TIME, goal_named
 from ilp_planner.problem.result import PlanResult
-from ilp_planner.problem.settings import DEFAULT_TIMEOUT_SECONDS, Objective, SolverOptions
+from ilp_planner.problem.settings import Objective, SolverOptions
 from ilp_planner.solver.progress import ProgressCallback
 from ilp_planner.solver.search import check, insist_on_plan
 from ilp_planner.solver.starting import start_search
@@ -30,12 +30,12 @@ def solve(
     *,
     objective: Objective | None = None,
     budgets: Sequence[Budget] | None = None,
-    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
+    timeout_seconds: float | None = None,
     solver: SolverOptions | None = None,
     on_progress: ProgressCallback | None = None,
     profile: ProfileLike | None = None,
 ) -> PlanResult:
-    """Returns the best plan found in time, with a proved bound.
+    """Returns the best plan that the work finds, with a proved bound.
 
     `objective` and `budgets` replace the problem's own. With `profile`, steps are priced by that
     one, and without an `objective` the problem's first goal becomes `step_time` if it is a time.
@@ -52,7 +52,8 @@ def solve(
         problem = dataclasses.replace(problem, objective=objective)
     if budgets is not None:
         problem = with_budgets(problem, budgets)
-    search = start_search(timeout_seconds, solver or SolverOptions(), on_progress)
+    size = len(problem.tables), len(problem.ranks)
+    search = start_search(*size, solver or SolverOptions(), timeout_seconds, on_progress)
     try:
         result = check(insist_on_plan(problem, search), search)
     except NoPlanError as error:

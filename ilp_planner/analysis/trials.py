@@ -11,7 +11,7 @@ from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.problem.variations import first_goal_only, with_objective
 from ilp_planner.solver.search import ANY_GAP, check, find_plan
-from ilp_planner.solver.starting import Search, work_per_second
+from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import StoppingRule
 
 Notify = Callable[[str], None]
@@ -25,16 +25,12 @@ def attempt(
     stop: StoppingRule,
     starts: Sequence[Plan] = (),
     options: SolverOptions = _ROUGHLY,
-    least_seconds: float = TUNING.least_trial_seconds,
+    least_work: float = TUNING.least_trial_work,
 ) -> tuple[Outcome, PlanResult | None]:
-    """Minimises the first goal alone, as if what is left of `stop` were a user's timeout.
-
-    An analysis allows itself one unit of work for each second, and whichever is scarcer counts.
-    """
+    """Minimises the first goal alone, with what is left of `stop`."""
     stop.count(stop.rates.least_step + TUNING.trial_work_per_table * len(problem.tables))
-    seconds = max(min(stop.work_left, stop.deadline.seconds_left), least_seconds)
-    work = seconds * work_per_second(options)
-    search = Search(stop.step(work, stop.deadline.part(1, least_seconds)), options)
+    deadline = stop.deadline.part(1, least_seconds=least_work)
+    search = Search(stop.step(max(stop.work_left, least_work), deadline), options)
     try:
         return "plan", check(find_plan(first_goal_only(problem), search, starts), search)
     except (NoPlanError, InvalidInputError):  # A variation can make the rules contradict.

@@ -28,7 +28,6 @@ from ilp_planner.files.numbers import parse_sizes
 from ilp_planner.files.saved import load_plan, result_fields
 from ilp_planner.problem.assumptions import assumption_rows
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.settings import DEFAULT_TIMEOUT_SECONDS
 from ilp_planner.report import documents, grids, text
 
 app = typer.Typer(
@@ -177,8 +176,9 @@ def explain(
     plan: PlanFile,
     table: Annotated[str | None, typer.Argument(help="Price this table's other options.")] = None,
     timeout: Annotated[
-        float, typer.Option(help="Seconds, for all the solves together.")
-    ] = DEFAULT_TIMEOUT_SECONDS,
+        float | None, typer.Option(help="A deadline in seconds, for all the solves together.")
+    ] = None,
+    work: Annotated[float | None, typer.Option(help="For each solve. Default: by size.")] = None,
     profile: Profile = None,
     as_json: Json = False,
 ) -> None:
@@ -188,7 +188,9 @@ def explain(
     """
     with terminal(as_json) as out:
         result = repriced_result(load_plan(plan), profile)
-        found = explain_plan(result, table, timeout_seconds=timeout, on_trial=out.progress)
+        found = explain_plan(
+            result, table, timeout_seconds=timeout, work=work, on_trial=out.progress
+        )
         conditions = assumption_rows(result.problem)
         out.data = {**documents.explanation(found), "conditions": conditions}
         out.parts = [

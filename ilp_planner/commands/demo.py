@@ -17,7 +17,7 @@ from ilp_planner.problem.result import cost_and_bound
 from ilp_planner.solver.progress import ProgressCallback
 
 _DATA = resources.files("ilp_planner.commands") / "data"
-_GOALS = Goals(timeout=15)
+_GOALS = Goals()
 _SKEWED = "album_id", "artist_id"
 DLRM_V2_CLUSTERS = {
     "dlrm_8x80": Setup(ranks=8, hbm="80GiB", batch_size=8192, optimizer="adagrad"),
@@ -43,7 +43,7 @@ def demo(
         import ilp_planner.adapter  # noqa: F401
     except ImportError:
         problem = load_problem(str(_DATA / "dlrm_4x24.problem.json"))
-        result = solve(problem, timeout_seconds=10, on_progress=on_progress, profile=profile)
+        result = solve(problem, on_progress=on_progress, profile=profile)
         ours = rate_result("ilp-planner", result)
         return {
             "dlrm_4x24": Comparison(

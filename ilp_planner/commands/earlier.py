@@ -124,7 +124,9 @@ def objective_after(old: Problem, goals: Goals, has_profile: bool) -> Objective:
     lacks_step = STEP_TIME.name in objective.goals and not has_profile
     later = goals.later_goals() or ()
     if goals.objective or lacks_step or objective.minimize in later:
-        return replace(objective, minimize=Objective().minimize, then=None, tolerance=0.0)
+        return replace(
+            objective, minimize=Objective().minimize, then=None, tolerance=0.0, prefetch=False
+        )
     return for_steps(objective) if has_profile and not old.step_model else objective
 
 

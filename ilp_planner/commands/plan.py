@@ -66,7 +66,7 @@ def plan_tables(
     from ilp_planner.planning.pricing import build_problem
 
     def on_device(problem: Problem) -> Problem:  # An NPU is priced as a `cuda` device.
-        return replace(problem, device=workload.cluster.device.kind)
+        return replace(problem, device=workload.hardware.device.kind)
 
     try:
         with reporting_any_failure():

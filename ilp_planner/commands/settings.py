@@ -14,7 +14,7 @@ from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.goals import GOALS, goal_named
 from ilp_planner.problem.rules.base import GroupRule, RanksRule, Rule
 from ilp_planner.problem.rules.placement import RULES, PlacementRules
-from ilp_planner.problem.settings import DEFAULT_TIMEOUT_SECONDS, Objective, SolverOptions
+from ilp_planner.problem.settings import Objective, SolverOptions
 from ilp_planner.problem.traffic import TableTraffic
 
 
@@ -166,11 +166,7 @@ class Goals:
 
     objective: Annotated[
         _Text,
-        _goal(
-            f"One of {', '.join(GOALS)}. Default: max_rank, or step_time with a profile.",
-            "--objective",
-            "--minimize",
-        ),
+        _goal(f"One of {', '.join(GOALS)}. Default: critical_path, or step_time with a profile."),
     ] = None
     then: Annotated[
         _Texts, _goal("Later goals, in order, or none. Default: the other time estimate.")
@@ -181,12 +177,13 @@ class Goals:
     limit: Annotated[_Texts, _goal("GOAL=MOST, as peak_hbm=30GiB or critical_path=8ms.")] = None
     input_dist: Annotated[bool | None, _goal("Count the time to distribute ids.")] = None
     shard_overhead_ms: Annotated[float | None, _goal("Count a fixed time for each shard.")] = None
-    timeout: Annotated[float, _goal("Seconds. Default: 30.", "--timeout", "--timeout-seconds")] = (
-        DEFAULT_TIMEOUT_SECONDS
-    )
+    timeout: Annotated[float | None, _goal("A deadline, in seconds. Default: none.")] = None
     gap: Annotated[str, _goal("Stop at this proved gap. Default: 0.1%.")] = "0.1%"
     seed: Annotated[int, _goal("Default: 0.")] = 0
-    reproducible: Annotated[bool, _goal("Turn off to use every core and all of the time.")] = True
+    reproducible: Annotated[bool, _goal("Turn off to use every core.")] = True
+    work: Annotated[
+        float | None, _goal("The most to search, in about seconds of one core. Default: by size.")
+    ] = None
 
     def applied_to(self, base: Objective) -> Objective:
         """Returns the objective, with the fields that were given in place of its own."""
@@ -210,7 +207,9 @@ class Goals:
 
     def solver(self) -> SolverOptions:
         """Parses the flags that are the solver's settings."""
-        return SolverOptions(parse_share(self.gap, "--gap"), self.seed, self.reproducible)
+        return SolverOptions(
+            parse_share(self.gap, "--gap"), self.seed, self.reproducible, self.work
+        )
 
 
 def agreeing(flag: str, pairs: Iterable[tuple[str, float]]) -> dict[str, float]:

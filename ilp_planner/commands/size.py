@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 
+from ilp_planner.analysis.parameters import TUNING
 from ilp_planner.analysis.probing import rank_counts
 from ilp_planner.analysis.repricing import warn_of_doubts
 from ilp_planner.analysis.sizes import Size, SizeRating, Sizing
 from ilp_planner.analysis.sizing import Candidate, Sizer, without_and_with_offloading
 from ilp_planner.analysis.trials import Notify
-from ilp_planner.commands.cluster import read_profile
 from ilp_planner.commands.earlier import earlier_problem, with_saved_settings
+from ilp_planner.commands.hardware import read_profile
 from ilp_planner.commands.settings import DEFAULT_GOALS, Goals, Setup, agreeing
 from ilp_planner.commands.traced import Traced
 from ilp_planner.commands.workload import Source, Workload, load_workload, reporting_any_failure
@@ -32,7 +33,7 @@ from ilp_planner.problem.rules.resolve import resolve_rules
 from ilp_planner.problem.validation import require_number
 from ilp_planner.problem.variations import with_objective
 from ilp_planner.problem.wording import format_list
-from ilp_planner.solver.stopping import Deadline, stop_after
+from ilp_planner.solver.stopping import Deadline
 
 _ANY_HBM = "1TiB"
 MAX_BATCH_SIZE = 2**24
@@ -161,7 +162,7 @@ def _candidates(
     from ilp_planner.planning.pricing import build_problem
     from ilp_planner.planning.what_if import with_batch_size
 
-    request = replace(workload.request, topology=workload.cluster.topology(ranks))
+    request = replace(workload.request, topology=workload.hardware.topology(ranks))
     found = []
     for one in traced.extremes(with_batch_size(request, batch), deadline):
         # The reservation may take all, or a rule may need more ranks.
@@ -203,18 +204,20 @@ def _size_device(
     from ilp_planner.adapter.read import ascend
     from ilp_planner.adapter.risks import warn_of_certain_risks
     from ilp_planner.planning.pricing import full_catalog, problem_of
+    from ilp_planner.planning.request import search_for
     from ilp_planner.planning.what_if import with_batch_size
 
     first = traced.plain(with_batch_size(request, 1) if unit == "batch_size" else request).request
     catalog = full_catalog(first)
-    problem = replace(problem_of(first, catalog), device=workload.cluster.device.kind)
+    problem = replace(problem_of(first, catalog), device=workload.hardware.device.kind)
     warn_of_certain_risks(catalog.model, problem)
     if unit == "ranks":
         _check_rules_at_any_size(problem)
     else:
         resolve_rules(problem)
 
-    stop = stop_after(goals.timeout)
+    one = search_for(request).stop
+    stop = one.step(one.work * TUNING.searches_per_sizing)
     build = cache(partial(_candidates, workload, traced, stop.deadline))
 
     def at_batch(count: int) -> list[Candidate]:
@@ -251,8 +254,8 @@ def nothing_fits(sizing: Sizing) -> PlanningError:
     if all(size.proved for size in sizing.sizes):
         return NoPlanError(f"No plan exists {where}. Run `plan` on one cluster to learn why.")
     return OutOfTimeError(
-        f"Out of time before a plan was found {where}. Raise --timeout, or run `plan` on one "
-        "cluster to learn what stands in the way."
+        f"The work or the time ran out before a plan was found {where}. Raise --work or --timeout, "
+        "or run `plan` on one cluster to learn what stands in the way."
     )
 
 

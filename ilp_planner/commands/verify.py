@@ -126,7 +126,7 @@ def _refuse_fixed_reserve(base: Problem, planned: int, batch: int) -> None:
         raise InvalidInputError(
             f"The plan reserves {format_bytes(size)} of each rank at a batch of {planned:,}, and "
             f"its file cannot say what {batch:,} needs. Run `plan` at that batch size with "
-            "--previous and --minimize moved_bytes. If nothing moves, the layout holds."
+            "--previous and --objective moved_bytes. If nothing moves, the layout holds."
         )
 
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ilp_planner.commands.cluster import Cluster, read_cluster, read_profile
 from ilp_planner.commands.earlier import (
     objective_after,
     optimizers_before,
@@ -16,6 +15,7 @@ from ilp_planner.commands.earlier import (
     traffic_before,
 )
 from ilp_planner.commands.factories import call_factory, is_factory
+from ilp_planner.commands.hardware import Hardware, read_hardware, read_profile
 from ilp_planner.commands.settings import Goals, Setup
 from ilp_planner.files.numbers import parse_share
 from ilp_planner.files.tablelist import DTYPES, OPTIMIZERS, TableSpec, canonical, read_tables
@@ -27,7 +27,7 @@ from ilp_planner.problem.errors import (
     NoPlanError,
     PlanningError,
 )
-from ilp_planner.problem.settings import Objective, SearchSpace, objective_for
+from ilp_planner.problem.settings import Objective, SearchSpace, objective_for_model
 from ilp_planner.problem.traffic import NO_TRAFFIC
 from ilp_planner.problem.validation import require_timeout
 from ilp_planner.problem.wording import format_bytes
@@ -54,7 +54,7 @@ class Workload:
     """
 
     request: "Request"
-    cluster: Cluster
+    hardware: Hardware
     args: tuple[Any, ...] | None
     assumed: tuple[str, ...]
     setup: Setup
@@ -88,14 +88,14 @@ def load_workload(
     `earlier` is the problem that `with_saved_settings` has taken the missing flags from. It also
     supplies the goals, the rules, and each table's optimizer and traffic.
     """
-    tables, cluster = read_source(source), read_cluster(setup)
-    device, dtype = cluster.device, setup.dtype and _choice("--dtype", setup.dtype, DTYPES)
+    tables, hardware = read_source(source), read_hardware(setup)
+    device, dtype = hardware.device, setup.dtype and _choice("--dtype", setup.dtype, DTYPES)
     reserve = _DEFAULT_RESERVE if setup.reserve is None else parse_share(setup.reserve, "--reserve")
     optimizer = setup.optimizer and _choice("--optimizer", setup.optimizer, OPTIMIZERS)
     profile, rules, solver = read_profile(setup, device), setup.rules(), goals.solver()
     objective = objective_after(earlier, goals, bool(profile)) if earlier else Objective()
     limits = objective.limits  # A flag replaces only the limit on its own goal.
-    objective = objective_for(goals.applied_to(objective_for(objective, profile)), profile)
+    objective = objective_for_model(goals.applied_to(objective), profile)
     objective = dataclasses.replace(objective, limits={**limits, **objective.limits})
     require_timeout(goals.timeout)
 
@@ -133,7 +133,7 @@ def load_workload(
     request = Request(
         module=parts["module"],
         sharders=sharders,
-        topology=cluster.topology(setup.ranks or 1),
+        topology=hardware.topology(setup.ranks or 1),
         batch_size=setup.batch_size or building.DEFAULT_BATCH_SIZE,
         constraints=parts.get("constraints") or {},
         reservation=reservation,
@@ -144,7 +144,6 @@ def load_workload(
         rules=rules,
         previous=read_previous(setup.previous, objective),
         keep_checkpoints=setup.keep_checkpoints,
-        chooses_goal=not (profile or goals.objective or earlier) and objective == Objective(),
         timeout_seconds=goals.timeout,
         solver=solver,
         on_progress=on_progress,
@@ -182,7 +181,7 @@ def load_workload(
         setup.index_dedup and not any(one.distinct_share for one in request.traffic.values())
     )
     assumed += [f"the settings of {setup.previous}"] if earlier and setup.previous else []
-    return Workload(request, cluster, parts.get("args"), tuple(assumed), setup)
+    return Workload(request, hardware, parts.get("args"), tuple(assumed), setup)
 
 
 def _choice(flag: str, word: str, spellings: Mapping[str, str]) -> str:

@@ -23,7 +23,6 @@ from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import Option, Placement, Problem
 from ilp_planner.problem.errors import NoPlanError, OutOfTimeError
 from ilp_planner.problem.settings import Objective
-from ilp_planner.solver.starting import start_search
 
 _REFUSED = "This proposal was not placed:"
 
@@ -43,7 +42,7 @@ class ILPPartitioner(Plugin, Partitioner):
             raise PlannerError(
                 "This proposal only asks for the capacities.", PlannerErrorType.PARTITION
             )
-        search = start_search(self._timeout, self._solver)
+        search = self._start_search(proposal, storage_constraint)
         with as_planner_errors():
             catalog = self._price_proposal(proposal, storage_constraint)
             objective = self._objective or Objective(then=())

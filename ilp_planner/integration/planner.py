@@ -50,7 +50,7 @@ from ilp_planner.problem.settings import (
     Objective,
     SearchSpace,
     SolverOptions,
-    objective_for,
+    objective_for_model,
 )
 from ilp_planner.problem.validation import require_timeout, require_whole
 from ilp_planner.problem.wording import format_list
@@ -131,13 +131,12 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         }
         with as_planner_errors():
             self._timeout = timeout_seconds
-            if timeout_seconds is not None:
-                require_timeout(timeout_seconds)
-            self._chooses_goal = objective is None and performance_model is None and profile is None
+            require_timeout(timeout_seconds)
+            self._keeps_saved_goal = all(x is None for x in (objective, performance_model, profile))
             self._profile = as_profile(profile)
             self._traffic = checked_traffic(traffic)
             objective = _objective_of(typed("objective", objective, Objective), performance_model)
-            self._objective = objective_for(objective, self._profile)
+            self._objective = objective_for_model(objective, self._profile)
             self._search = typed("search", search, SearchSpace) or SearchSpace()
             self._rules = typed("rules", rules, PlacementRules) or PlacementRules()
             self._budgets = [typed("Each of budgets", one, Budget) for one in budgets]
@@ -248,7 +247,7 @@ def request_of(
         budgets=planner._budgets,
         previous=planner._previous,
         keep_checkpoints=planner._keep_checkpoints,
-        chooses_goal=planner._chooses_goal,
+        keeps_saved_goal=planner._keeps_saved_goal,
         timeout_seconds=planner._timeout,
         solver=planner._solver,
         on_progress=planner._on_progress,
@@ -283,7 +282,7 @@ def copy_with(
     """Returns a copy with another reservation and timeout, and with plans to start from."""
     copied = copy.copy(planner)
     compat.set_reservation(copied, reservation)
-    copied._starts, copied._timeout, copied._chooses_goal = starts, timeout, False
+    copied._starts, copied._timeout = starts, timeout
     return copied
 
 

@@ -9,7 +9,6 @@ from torchrec.distributed.planner.types import ShardingOption, Topology
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.price.catalog import Catalog, price_offers
 from ilp_planner.adapter.price.like_tables import torchrec_estimators
-from ilp_planner.adapter.price.profiled import profiled
 from ilp_planner.adapter.read.demand import Traffic
 from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
 from ilp_planner.adapter.read.hardware import room_within_devices
@@ -22,7 +21,6 @@ from ilp_planner.problem.data import Plan, Problem
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.rules.placement import PlacementRules
 from ilp_planner.problem.settings import (
-    DEFAULT_TIMEOUT_SECONDS,
     Objective,
     SearchSpace,
     SolverOptions,
@@ -30,7 +28,7 @@ from ilp_planner.problem.settings import (
 )
 from ilp_planner.problem.validation import require_timeout
 from ilp_planner.solver.search import check, insist_on_plan
-from ilp_planner.solver.starting import Search
+from ilp_planner.solver.starting import Search, start_search
 
 
 class Plugin:
@@ -38,7 +36,7 @@ class Plugin:
 
     def __init__(
         self,
-        timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
+        timeout_seconds: float | None = None,
         *,
         objective: Objective | None = None,
         rules: PlacementRules | None = None,
@@ -56,6 +54,10 @@ class Plugin:
         self._rules, self._solver = rules or PlacementRules(), solver or SolverOptions()
         self.result: PlanResult | None = None
 
+    def _start_search(self, offers: Sequence[ShardingOption], available: Topology) -> Search:
+        tables = len({offer.fqn for offer in offers})
+        return start_search(tables, available.world_size, self._solver, self._timeout)
+
     def _read(
         self, offers: Sequence[ShardingOption], enumerator: Any, available: Topology
     ) -> Model:
@@ -70,7 +72,7 @@ class Plugin:
 
     def _price(self, model: Model) -> Catalog:
         estimators = torchrec_estimators(model, SearchSpace())
-        return price_offers(model, profiled(estimators, model, self._profile))
+        return price_offers(model, estimators, self._profile)
 
     def _solve(self, problem: Problem, search: Search, starts: Sequence[Plan] = ()) -> PlanResult:
         self.result = check(insist_on_plan(problem, search, starts), search)

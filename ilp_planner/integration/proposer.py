@@ -27,8 +27,6 @@ from ilp_planner.problem.errors import InvalidInputError, NoPlanError
 from ilp_planner.problem.goals import MAX_RANK
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import Objective
-from ilp_planner.solver.starting import start_search
-from ilp_planner.solver.stopping import stop_after
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,6 @@ class ProposerParameters:
     """How the proposer backs off when a greedy partitioner cannot pack its choice."""
 
     margins: tuple[float, ...] = (0.02, 0.05, 0.1, 0.2, 0.35)  # Each is a share of every capacity.
-    time_share: float = 0.5  # All the roomier proposals together get this share of the timeout.
     close_enough: float = 1.01  # A packing that is within this factor of our cost is accepted.
 
 
@@ -79,7 +76,7 @@ class ILPProposer(Plugin, Proposer):
         return probe
 
     def _first(self, available: Topology) -> PlanResult:
-        search = start_search(self._timeout, self._solver)
+        search = self._start_search(self._offers, available)
         model = self._read(self._offers, self._offered_by, available)
         if model.memory != Memory.KEPT:
             model = dataclasses.replace(model, memory=Memory.AS_FLOOR)
@@ -110,9 +107,8 @@ class ILPProposer(Plugin, Proposer):
             for r in problem.ranks
         ]
         tighter = dataclasses.replace(problem, ranks=tuple(ranks))
-        return attempt(
-            tighter, stop_after(self._timeout * _TUNING.time_share / len(_TUNING.margins))
-        )[1]
+        stop = self._start_search(self._offers, self._catalog.model.available).stop
+        return attempt(tighter, stop.share_with_time(1 / len(_TUNING.margins)))[1]
 
     def feedback(
         self,

@@ -23,7 +23,7 @@ from ilp_planner.problem.errors import PlanningError
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.problem.wording import plural
-from ilp_planner.solver.stopping import Deadline, StoppingRule
+from ilp_planner.solver.stopping import StoppingRule
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,10 @@ class Trials:
         untried: What there was no time for, in words.
     """
 
-    def __init__(
-        self, dense: DenseModel, deadline: Deadline, timeout: float, longest: float
-    ) -> None:
+    def __init__(self, dense: DenseModel, budget: StoppingRule, longest: float) -> None:
         """`longest` is the seconds that a trial may be expected to take, until one takes more."""
-        self._dense, self._deadline, self._longest = dense, deadline, longest
-        self._work = max(TUNING.least_advice_seconds, timeout * TUNING.advice_share)
+        self._dense, self._deadline, self._longest = dense, budget.deadline, longest
+        self._work = budget.work * TUNING.advice_share
         self.untried: list[str] = []
 
     def has_time_for(self, words: str, kept_seconds: float = 0.0) -> bool:
@@ -77,7 +75,8 @@ class Trials:
         except (PlanningError, PlannerError):  # The change does not suit this model or its rules.
             return None
         finally:
-            self._longest = max(self._longest, before - self._deadline.seconds_left)
+            if math.isfinite(before):
+                self._longest = max(self._longest, before - self._deadline.seconds_left)
 
     def seconds_for_changes(self) -> float:
         left = self._deadline.seconds_left

@@ -30,7 +30,6 @@ from ilp_planner.problem.errors import (
 )
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import PlanResult, exceeds
-from ilp_planner.problem.settings import DEFAULT_TIMEOUT_SECONDS
 from ilp_planner.problem.validation import require_number, require_whole
 from ilp_planner.problem.wording import format_apart
 from ilp_planner.solver import stopping
@@ -116,24 +115,22 @@ def plan_whole_device(
     require_number("dense_tflops", dense_tflops, low=1e-6)
     for size in batch_sizes or ():
         require_whole("Each of batch_sizes", size, low=1)
-    is_untimed = request.timeout_seconds is None
-    timeout = request.timeout_seconds or DEFAULT_TIMEOUT_SECONDS
-    deadline = stopping.deadline_in(timeout)
+    timeout, budget = request.timeout_seconds, search_for(request).stop
+    deadline = budget.deadline
     deadline.keep_back(TUNING.spare_share, 0)
     bare = FixedReservation(margin, extra_bytes)
-    request = replace(request, reservation=bare, chooses_goal=False)
+    request = replace(request, reservation=bare)
     dense = DenseModel(request.module, args, StepOptions(**options), dense_tflops)
-    choosing = stopping.Deadline() if is_untimed else deadline
-    choices, step = _best_option(request, dense, choosing, TUNING.tracing_share)
+    choices, step = _best_option(request, dense, budget, TUNING.tracing_share)
     if step is None and dense.is_cut_short:
-        choices, step = _best_option(request, dense, deadline, 1)
+        choices, step = _best_option(request, dense, budget, 1)
         if step is None and dense.is_cut_short:
             raise deadline.error("tracing the sets of submodules to recompute")
     _check_dense_fits(request, choices[-1])
     untried = ["some sets of submodules to recompute"] * dense.is_cut_short
-    spent = max(0, timeout * (1 - TUNING.spare_share) - deadline.seconds_left)
+    spent = deadline.seconds_spent if timeout else 0.0
     dense.settle_on(choices)
-    if spent > timeout and not is_untimed:
+    if timeout and spent > timeout:
         warnings.warn(
             f"Tracing took {spent:.0f} s, which is over timeout_seconds={timeout:g}. A trace is "
             "slow if it has steps for each sample, as in pad_sequence but not to_padded_dense.",
@@ -145,10 +142,10 @@ def plan_whole_device(
     final = replace(request, reservation=bare.beside(chosen.step))
     starts = [step.plan] if step else []
     try:
-        seconds = None if is_untimed else _seconds(deadline, timeout * TUNING.final_share)
+        seconds = timeout and _seconds(deadline, timeout * TUNING.final_share)
         plan, result = plan_tables(replace(final, timeout_seconds=seconds), starts)
     except (OutOfTimeError, PlannerError) as error:
-        if is_untimed or not isinstance(error.__cause__ or error, OutOfTimeError):
+        if not timeout or not isinstance(error.__cause__ or error, OutOfTimeError):
             raise
         seconds = _seconds(deadline, timeout)  # The plan comes before any advice.
         plan, result = plan_tables(replace(final, timeout_seconds=seconds), starts)
@@ -162,7 +159,7 @@ def plan_whole_device(
     base = step if step and exceeds(step.bound_ms, step_ms) else now
     # A user's enumerator is tied to its batch size and topology, so nothing else can be priced.
     varies = request.enumerator is None
-    others = advice.Trials(dense, deadline, timeout, spent / len(dense.traced))
+    others = advice.Trials(dense, budget, spent / len(dense.traced))
     kept = others.seconds_for_changes() if recommend else 0.0
     trials = advice.try_batch_sizes(request, others, now, batch_sizes if varies else (), kept)
     changes = advice.recommend(request, others, base, result) if varies and recommend else []
@@ -196,17 +193,17 @@ def dense_words(step: StepOptions, tflops: float) -> str:
 
 
 def _best_option(
-    request: Request, dense: DenseModel, deadline: stopping.Deadline, tracing_share: float
+    request: Request, dense: DenseModel, budget: stopping.StoppingRule, tracing_share: float
 ) -> tuple[list[DenseOption], Step | None]:
+    deadline = budget.deadline
     choices = dense.options(request.batch_size, request.topology, deadline.part(tracing_share))
-    work = (request.timeout_seconds or DEFAULT_TIMEOUT_SECONDS) * TUNING.joint_share
-    stop = stopping.StoppingRule(work, deadline.part(0.5))
+    stop = stopping.StoppingRule(budget.work, deadline.part(0.5))
     return choices, best_step(request, choices, stop, request.solver)
 
 
 def _seconds(deadline: stopping.Deadline, most: float) -> float:
     """A plan is still made if tracing alone, which cannot be cut short, has used up the time."""
-    return max(min(most, deadline.seconds_left), min(most, TUNING.least_advice_seconds))
+    return max(min(most, deadline.seconds_left), min(most, 1.0))
 
 
 def _check_dense_fits(request: Request, least: DenseOption) -> None:

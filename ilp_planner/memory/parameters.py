@@ -10,7 +10,6 @@ class ExecutionParameters:
 
     # Each stage may take this share of the timeout, and the advice gets what is left.
     tracing_share: float = 0.3
-    joint_share: float = 0.25
     final_share: float = 0.35
     spare_share: float = 0.05  # This much is kept back, since the last trace cannot be cut short.
 
@@ -25,8 +24,7 @@ class ExecutionParameters:
     notable_gain: float = 0.01
     doubling_gain: float = 0.05  # A larger batch is recommended only if each doubling gains this.
     batch_trials_share: float = 0.6  # This much of the advice's time may go to batch sizes.
-    advice_share: float = 1 / 20  # Each solve gets at most this share of the timeout,
-    least_advice_seconds: float = 1.0  # or so many seconds, if that is more.
+    advice_share: float = 0.25  # Each solve for the advice gets this share of a plan's work.
 
 
 TUNING = ExecutionParameters()

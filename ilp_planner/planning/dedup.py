@@ -31,7 +31,7 @@ def warn_of_dedup(catalog: Catalog, result: PlanResult) -> None:
             split = split_of_option(option)
             factor = option.cache_factor if option.states_cache_factor else None
             variant = Variant(entry.offer_as(option), split, factor)
-            (option,) = catalog.cost_model.price(_with_dedup(entry.table), [variant]).options
+            (option,) = catalog.cost_model.price(_with_dedup(entry.table), [variant])
         runs = tuple(replace(run, budget_loads=()) for run in option.runs)
         tables.append(replace(table, options=(replace(option, runs=runs),), stay=None))
     problem, plan = result.problem, tuple(Placement(0, at.ranks) for at in result.placements)

@@ -8,10 +8,10 @@ from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner.adapter.price.foreign import price_plan, rate_as_given
 from ilp_planner.analysis.repricing import warn_of_doubts
-from ilp_planner.planning.default_goal import with_goal_of
 from ilp_planner.planning.growth import price_stretched
 from ilp_planner.planning.pricing import catalog_of, problem_of
 from ilp_planner.planning.request import Request
+from ilp_planner.planning.restart import with_goal_of
 from ilp_planner.planning.solving import solve_catalog, with_plans
 from ilp_planner.problem.data import choices_of
 from ilp_planner.problem.diff import shardings_of
@@ -32,9 +32,9 @@ def evaluate(
     """
     catalog = catalog_of(request)
     problem = problem_of(request, catalog)
-    if known and request.chooses_goal:
+    if known and request.keeps_saved_goal:
         problem = with_goal_of(problem, known.problem)
-    request = replace(request, objective=problem.objective, chooses_goal=False)
+    request = replace(request, objective=problem.objective)
     priced = price_plan(catalog, problem, plan, request.budgets)
     starts = [priced.plan] if priced.plan is not None and not priced.faults else []
     covered = priced.problem if starts else problem

@@ -19,7 +19,6 @@ from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.pipeline import plan_model
 from ilp_planner.planning.pricing import (
     full_catalog,
-    pricing_work,
     problem_of,
 )
 from ilp_planner.planning.request import NO_HOOKS, Hooks, Request, Saved
@@ -38,7 +37,6 @@ from ilp_planner.problem.result import PlanResult, cost_and_bound
 from ilp_planner.problem.variations import first_goal_only
 from ilp_planner.problem.wording import format_list, plural
 from ilp_planner.report import grids, text
-from ilp_planner.solver.progress import ProgressLog
 from ilp_planner.solver.search import check, find_plan
 from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import StoppingRule
@@ -104,30 +102,23 @@ def plan_groups(
             "A user's own enumerator is tied to its topology, and each group size has another. "
             "Leave the enumerator out."
         )
-    request = replace(request, chooses_goal=False)  # The sizes are compared by one goal.
     world, saved = request.topology.world_size, hooks.load_saved()
     if grouping.size is not None:
         return _in_full(_for_group(request, grouping, grouping.size), search, hooks, ())
-    if search.is_untimed:
-        work = search.stop.work / (1 - TUNING.group_trials_share)
-        search = replace(search, stop=search.stop.step(work))
     tried = request
     if saved and request.previous is None:  # A size must have a plan that loads the checkpoints.
         tried = replace(request, previous=shardings_of(saved.plan))
     if saved and isinstance(saved.plan, PlanResult):
         old = saved.plan.problem.replicas
         if old and old.job_ranks == world:
-            first = replace(search, stop=search.stop.share(1 - TUNING.group_trials_share))
             with suppress(NoPlanError):
-                kept = _in_full(_for_group(request, grouping, old.group_size), first, hooks, ())
+                kept = _in_full(_for_group(request, grouping, old.group_size), search, hooks, ())
                 if kept.result.problem != saved.plan.problem:
                     _warn_of_better_size(saved, kept, _try_sizes(tried, grouping, search)[1])
                 return kept
 
     with search.log.phase("trying sizes"):
         trials, best = _try_sizes(tried, grouping, search)
-    least = search.stop.work * (1 - TUNING.group_trials_share)
-    search = replace(search, stop=search.stop.at_least(least))
     hooks = replace(hooks, starts=[best.placements] if best else ())
     size = len(best.problem.ranks) if best else world
     return _in_full(_for_group(request, grouping, size), search, hooks, trials)
@@ -136,41 +127,24 @@ def plan_groups(
 def _try_sizes(
     request: Request, grouping: Grouping, search: Search
 ) -> tuple[list[GroupRating], PlanResult | None]:
-    """Looks briefly at each size from the largest down, and again at those that may be the best."""
-    world, trying = (
-        request.topology.world_size,
-        search.stop.share_with_time(TUNING.group_trials_share),
-    )
+    """Gives each size a preliminary search, from the largest down, in half of any timeout."""
+    world, deadline = request.topology.world_size, search.stop.deadline.part(0.5)
     groups = {size: _for_group(request, grouping, size) for size in reversed(group_sizes(world))}
     ratings, results = dict[int, Rating](), dict[int, PlanResult]()
-
-    def within(stop: StoppingRule, size: int) -> Search:
-        search.log.report(f"trying groups of {size}", request.objective.minimize)
-        return replace(search, stop=stop, log=ProgressLog())
 
     def cost(size: int) -> float:
         return cost_and_bound(results[size])[0]
 
-    first = trying.share(TUNING.first_look_share)
     for size, group in groups.items():
         if size not in ratings:
-            trial = within(first.share(1 / (len(groups) - len(ratings))), size)
-            ratings[size], result = _try(group, trial, is_whole=size == world)
+            search.log.report(f"trying groups of {size}", request.objective.minimize)
+            stop = StoppingRule(search.stop.work * TUNING.preliminary_share, deadline)
+            ratings[size], result = _try(group, Search(stop, search.options), size == world)
             results |= {size: result} if result else {}
             weights = least_weight_bytes(result.problem) if result else 0
             too_small = (n for n in groups if n < size and _total_bytes(groups[n]) < weights)
             ratings |= dict.fromkeys(too_small, Rating(outcome="no_plan"))
-    least = min(map(cost, results), default=0.0)
-    rivals = [size for size, result in results.items() if cost_and_bound(result)[1] < least]
-    second = trying.step(trying.work * (1 - TUNING.first_look_share))
-    for done, size in enumerate(rivals if len(rivals) > 1 else ()):
-        if not second.is_met():
-            old, trial = results[size], within(second.share(1 / (len(rivals) - done)), size)
-            found = find_plan(old.problem, trial, [old.placements], gap=TUNING.group_trial_gap)
-            bound = max(found.bound, cost_and_bound(old)[1])
-            results[size] = check(replace(found, bound=bound), trial)
-            ratings[size] = rate_result("", results[size])
-    search.stop.deadline.cut_short |= trying.deadline.cut_short
+    search.stop.deadline.cut_short |= deadline.cut_short
     trials = [_rated(group, ratings[size], results.get(size)) for size, group in groups.items()]
     return trials, results[min(results, key=cost)] if results else None
 
@@ -215,11 +189,8 @@ def _try(group: Request, search: Search, is_whole: bool) -> tuple[Rating, PlanRe
         catalog = full_catalog(group)
         if not is_whole and (fault := _unsynchronised_optimizers(catalog.model)):
             return Rating(outcome="no_plan", faults=(fault,)), None
-        search.count_pricing(pricing_work(catalog))
         problem = first_goal_only(problem_of(group, catalog))
-        least = TUNING.least_look_work + TUNING.least_look_work_per_table * len(problem.tables)
-        search = replace(search, stop=search.stop.at_least(least))
-        result = check(find_plan(problem, search, gap=TUNING.group_trial_gap), search)
+        result = check(find_plan(problem, search, gap=TUNING.preliminary_gap), search)
     except OutOfTimeError:
         return Rating(outcome="out_of_time"), None
     except NoPlanError:

@@ -1,6 +1,5 @@
 """Plans a model. Each step is a function from frozen data to frozen data."""
 
-import math
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
@@ -56,8 +55,7 @@ def plan_model(
 
     Without `cuts_pricing`, the deadline lets pricing finish, so that a plan in hand is not lost.
     """
-    log, stats_seconds = search.log, TUNING.stats_seconds_per_shard * len(hooks.reporters)
-    search = replace(search, seconds_per_shard=TUNING.decoding_seconds_per_shard + stats_seconds)
+    log = search.log
     log.report("pricing", request.objective.minimize)
     with log.phase("pricing"):
         stop = search.stop if cuts_pricing else None
@@ -90,8 +88,7 @@ def plan_model(
     if request.profile:
         kernels = (option.compute_kernel for option in planned.options)
         warn_of_doubts(request.profile, replace(problem, device=model.device), kernels)
-    validation.warn_of_critical_path(planned.result)
-    if not is_reused or search.stop.deadline.cut_short:
+    if search.stop.deadline.cut_short:
         _warn_of_short_timeout(planned.result, search)
     warn_of_dedup(catalog, planned.result)
     final = log.added_to(planned.result)
@@ -103,7 +100,7 @@ def plan_model(
 
 def _warn_of_short_timeout(result: PlanResult, search: Search) -> None:
     seconds = search.stop.deadline.seconds
-    if seconds < math.inf and result.gap > max(TUNING.wide_gap, search.options.gap):
+    if result.gap > max(TUNING.wide_gap, search.options.gap):
         cost, bound = map(goal_named(result.goal).format, cost_and_bound(result))
         warnings.warn(
             f"timeout_seconds={seconds:g} left a wide gap. This plan's {result.goal} is {cost}, "

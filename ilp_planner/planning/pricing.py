@@ -15,7 +15,6 @@ from ilp_planner.adapter.price.catalog import (
     price_offers,
     to_problem,
 )
-from ilp_planner.adapter.price.profiled import profiled
 from ilp_planner.adapter.price.variants import Variant
 from ilp_planner.adapter.price.widening import (
     Factors,
@@ -52,8 +51,7 @@ def price_model(request: Request, model: Model, stop: StoppingRule | None = None
         raise InvalidInputError("Objective(input_dist=True) needs TorchRec 1.5 or later.")
     check_time = time_check(model, stop) if stop else None
     profile = request.profile and for_one_group(request.profile, request.replicas)
-    cost_model = profiled(request.cost_model(model, request.space), model, profile)
-    catalog = price_offers(model, cost_model, check_time)
+    catalog = price_offers(model, request.cost_model(model, request.space), profile, check_time)
     if any(balancing_widths(model, table) for table in model.tables):
         catalog = _with_balancing_widths(request, catalog, check_time)
     return with_previous_options(request, catalog, check_time)
@@ -85,12 +83,6 @@ def time_check(model: Model, stop: StoppingRule) -> CheckTime:
 def check_pricing_time(stop: StoppingRule, tables: int) -> None:
     if stop.deadline.has_passed():
         raise stop.deadline.error(f"pricing {plural(tables, 'table')}")
-
-
-def pricing_work(catalog: Catalog) -> float:
-    """Returns the work that pricing the catalog counts as, out of what the timeout allows."""
-    shards_work = TUNING.work_per_shard_priced * catalog.shards_priced
-    return shards_work + TUNING.work_per_table * len(catalog.model.facts)
 
 
 def problem_of(request: Request, catalog: Catalog) -> Problem:

@@ -25,13 +25,12 @@ from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.rules.placement import PlacementRules
 from ilp_planner.problem.settings import (
     DEFAULT_RESTART_TOLERANCE,
-    DEFAULT_TIMEOUT_SECONDS,
     Objective,
     SearchSpace,
     SolverOptions,
 )
 from ilp_planner.solver.progress import ProgressCallback, ProgressLog
-from ilp_planner.solver.starting import Search, start_search, start_untimed_search
+from ilp_planner.solver.starting import Search, start_search
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +39,7 @@ class Request(ModelInputs):
 
     Attributes:
         space: The options to search beyond the enumerator's.
-        chooses_goal: No objective and no profile were given, so `max_rank` may give way.
+        keeps_saved_goal: No objective and no profile were given, so a saved plan's goal holds.
         previous: How the previous plan shards each table, if there is such a plan.
         cost_model: Builds what prices the options.
         profile: If there is one, it prices each option's part in a step as well.
@@ -53,8 +52,8 @@ class Request(ModelInputs):
     budgets: Sequence[Budget] = ()
     previous: Shardings | None = None
     keep_checkpoints: bool = True
-    chooses_goal: bool = False
-    timeout_seconds: float | None = DEFAULT_TIMEOUT_SECONDS
+    keeps_saved_goal: bool = False
+    timeout_seconds: float | None = None
     solver: SolverOptions = field(default_factory=SolverOptions)
     on_progress: ProgressCallback | None = None
     cost_model: Callable[[Model, SearchSpace], CostModel] = torchrec_estimators
@@ -115,11 +114,9 @@ NO_HOOKS = Hooks()
 
 def search_for(request: Request) -> Search:
     """Starts the clock on the request's timeout, if it has one."""
-    if request.timeout_seconds is None:
-        tables = len(find_tables(request.module, request.sharders, request.constraints))
-        ranks = request.topology.world_size
-        return start_untimed_search(tables, ranks, request.solver, request.on_progress)
-    return start_search(request.timeout_seconds, request.solver, request.on_progress)
+    tables = len(find_tables(request.module, request.sharders, request.constraints))
+    size = tables, request.topology.world_size
+    return start_search(*size, request.solver, request.timeout_seconds, request.on_progress)
 
 
 def read_previous(previous: Any, objective: Objective) -> Shardings | None:

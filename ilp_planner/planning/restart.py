@@ -9,7 +9,6 @@ from ilp_planner.adapter.price.foreign import price_shardings
 from ilp_planner.adapter.read.model import Model
 from ilp_planner.adapter.read.recomputed import check_recomputes
 from ilp_planner.adapter.risks import warn_of_other_training
-from ilp_planner.planning.default_goal import with_goal_of
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.pricing import (
     problem_of,
@@ -22,14 +21,13 @@ from ilp_planner.problem.assumptions import recomputed_in
 from ilp_planner.problem.data import Problem
 from ilp_planner.problem.diff import shardings_of
 from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
-from ilp_planner.problem.goals import MAX_RANK, MOVED_BYTES, goal_named
+from ilp_planner.problem.goals import CRITICAL_PATH, MAX_RANK, MOVED_BYTES, goal_named
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.matching import full_name
 from ilp_planner.problem.result import PlanResult, cost_and_bound
 from ilp_planner.problem.settings import Objective
-from ilp_planner.problem.variations import first_goal_only
+from ilp_planner.problem.variations import first_goal_only, with_objective
 from ilp_planner.problem.wording import format_list, plural
-from ilp_planner.solver.progress import ProgressLog
 from ilp_planner.solver.search import Solution, find_plan
 from ilp_planner.solver.starting import Search
 
@@ -46,7 +44,7 @@ def resume(
 ) -> tuple[Catalog, Solution, bool]:
     """Returns the saved plan with a bound for it and True, or else a new plan near to it."""
     _check_model(saved, request, catalog.model)
-    if request.chooses_goal and isinstance(saved.plan, PlanResult):
+    if request.keeps_saved_goal and isinstance(saved.plan, PlanResult):
         problem = with_goal_of(problem, saved.plan.problem)
     request = replace(request, objective=problem.objective)
     reused = _reuse(saved, request, catalog, problem, search)
@@ -57,7 +55,6 @@ def resume(
         saved.source,
         format_list(reused, 3),
     )
-    request = replace(request, chooses_goal=False)
     if request.previous is None:
         objective = _moving_least(request.objective, saved.tolerance)
         request = replace(request, previous=shardings_of(saved.plan), objective=objective)
@@ -65,6 +62,14 @@ def resume(
         catalog = with_previous_options(request, catalog)
         problem = problem_of(request, catalog)
     return *solve_catalog(request, catalog, problem, search, hooks), False
+
+
+def with_goal_of(problem: Problem, earlier: Problem) -> Problem:
+    """Takes over an earlier plan's first goal, if that is one of TorchRec's two estimates."""
+    old = earlier.objective
+    if old.minimize not in (MAX_RANK.name, CRITICAL_PATH.name):
+        return problem
+    return with_objective(problem, minimize=old.minimize, prefetch=old.prefetch)
 
 
 def _check_model(saved: Saved, request: Request, model: Model) -> None:
@@ -112,11 +117,6 @@ def _reuse(
             return catalog, Solution(same, old.placements, bound)
     fresh = find_plan(first_goal_only(priced.problem), search, [priced.plan])
     kept = Solution(priced.problem, priced.plan, max(bound, fresh.bound))
-    if request.chooses_goal and saved.is_stale(*_costs(kept, fresh)):
-        # A new plan might give up as much of this goal, to keep up with stock on the other.
-        default = replace(request, objective=replace(request.objective, minimize=MAX_RANK.name))
-        unreported = replace(search, log=ProgressLog())
-        fresh = solve_catalog(default, catalog, problem_of(default, catalog), unreported)[1]
     _warn_if_stale(saved, kept, fresh)
     return catalog, kept
 

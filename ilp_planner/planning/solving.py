@@ -11,13 +11,11 @@ from ilp_planner.adapter.price.catalog import Catalog
 from ilp_planner.adapter.price.foreign import price_plan
 from ilp_planner.analysis.diagnosis import diagnosed
 from ilp_planner.analysis.parameters import TUNING
-from ilp_planner.planning.default_goal import find_default_plan
 from ilp_planner.planning.pricing import (
-    pricing_work,
     problem_of,
     reprice,
 )
-from ilp_planner.planning.proposals import as_stock, propose_plans
+from ilp_planner.planning.proposals import propose_plans
 from ilp_planner.planning.replanning import must_lose_checkpoints
 from ilp_planner.planning.request import NO_HOOKS, Hooks, Request
 from ilp_planner.planning.wider_search import widen
@@ -26,7 +24,7 @@ from ilp_planner.problem.errors import NoPlanError
 from ilp_planner.problem.wording import format_list, format_ranks
 from ilp_planner.solver.search import Solution, insist_on_plan
 from ilp_planner.solver.starting import Search
-from ilp_planner.solver.stopping import stop_after
+from ilp_planner.solver.stopping import StoppingRule
 
 
 def solve_catalog(
@@ -36,11 +34,9 @@ def solve_catalog(
 
     `problem` is that of the catalog as given.
     """
-    search.count_pricing(pricing_work(catalog))
     with search.log.phase("pricing"):
         proposed = propose_plans(hooks, catalog, problem, search.stop)
     known: Sequence[Plan] = hooks.starts
-    like_stock = partial(_like_stock, request, catalog, problem, search)
     try:
         if request.is_widened:
             grown, starts = with_plans(request, catalog, problem, proposed)
@@ -50,8 +46,6 @@ def solve_catalog(
             if wider is not catalog:
                 catalog, problem = wider, problem_of(request, wider)
         grown, starts = with_plans(request, catalog, problem, proposed)
-        if request.chooses_goal:
-            return catalog, find_default_plan(grown, search, [*known, *starts], like_stock)
         return catalog, insist_on_plan(grown, search, [*known, *starts])
     except NoPlanError as error:
         raise _explained(error, request, catalog, problem) from None
@@ -73,21 +67,12 @@ def with_plans(
     return problem, valid
 
 
-def _like_stock(
-    request: Request, catalog: Catalog, problem: Problem, search: Search, below_ms: float
-) -> Plan | None:
-    with search.log.phase("search"):
-        proposed = as_stock(catalog, problem, search.stop, below_ms)
-        grown, plans = with_plans(request, catalog, problem, proposed)
-    return plans[0] if plans and grown.tables == problem.tables else None
-
-
 def _explained(
     error: NoPlanError, request: Request, catalog: Catalog, problem: Problem
 ) -> NoPlanError:
     if request.previous is not None and request.keep_checkpoints:
         free = problem_of(replace(request, keep_checkpoints=False), catalog)
-        stop = stop_after(TUNING.diagnosis_seconds)
+        stop = StoppingRule(TUNING.diagnosis_work)
         if names := must_lose_checkpoints(free, request.previous, catalog.model, stop):
             return NoPlanError(
                 "No plan exists in which all optimizer checkpoints of the previous plan load. "

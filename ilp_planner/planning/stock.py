@@ -1,6 +1,7 @@
 """Runs the stock planner beside ours, on the same inputs, and rates both in the same way."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -45,7 +46,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith("Sharding spec not found")
 
 
-def run_stock(request: Request, timeout_seconds: float, **arguments: Any) -> StockRun:
+def run_stock(request: Request, timeout_seconds: float | None, **arguments: Any) -> StockRun:
     """TorchRec's time limit covers its search, and not its enumeration."""
     start, constraints = time.perf_counter(), dict(request.constraints)
     tables = find_tables(request.module, request.sharders, constraints).values()
@@ -81,7 +82,7 @@ def run_stock(request: Request, timeout_seconds: float, **arguments: Any) -> Sto
     finally:
         logging.root.removeFilter(_is_worth_logging)
     end = time.perf_counter()
-    return StockRun(plan, end - start, end - search_start >= timeout_seconds, error)
+    return StockRun(plan, end - start, end - search_start >= (timeout_seconds or math.inf), error)
 
 
 def rate_stock(
@@ -102,7 +103,7 @@ def compare_with_stock(request: Request, rivals: Mapping[str, Request] | None = 
     """Each planner gets the request's timeout. Stock also plans the `rivals`' constraints."""
     search = search_for(request)
     ours = plan_model(request, search)
-    result, seconds, others = ours.result, search.stop.deadline.seconds, []
+    result, seconds, others = ours.result, request.timeout_seconds, []
     for name, asked in {"stock": request, **(rivals or {})}.items():
         rating = rate_stock(run_stock(asked, seconds), request, ours.catalog, result)
         others.append(replace(rating, name=name))

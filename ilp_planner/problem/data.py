@@ -66,6 +66,8 @@ class Run:
     """Its price by the problem's profile, if there is one. The times above are TorchRec's."""
     buffer_bytes: int = 0
     """The part of its bytes on the device that is a step's ids, outputs and gradients."""
+    miss_ms: float = 0.0
+    """Our estimate of a prefetched cache's fetches, where TorchRec's `prefetch_ms` is 0."""
 
     @property
     def storage(self) -> tuple[int, int, int]:
@@ -169,9 +171,7 @@ class Table:
             return False
         old, new = self.options[self.stay.option], self.options[placement.option]
         are_cached = None not in (old.cache_factor, new.cache_factor)
-        return placement.option == self.stay.option or (
-            are_cached and _outline(old) == _outline(new)
-        )
+        return placement.option == self.stay.option or (are_cached and _form(old) == _form(new))
 
     def staying_options(self) -> list[int]:
         """Returns the options with which the table can stay where it is."""
@@ -193,7 +193,7 @@ class Table:
         return replace(self, options=tuple(self.options[index] for index in kept), stay=stay)
 
 
-def _outline(option: Option) -> tuple[object, ...]:
+def _form(option: Option) -> tuple[object, ...]:
     shards = [(run.rows, run.columns) for run in option.shards()]
     return option.sharding_type, option.kernel, option.layout, option.distinct_ranks, shards
 

@@ -53,7 +53,6 @@ class Goal(ABC):
         counts_moves: It has one more term: the bytes of the tables that leave their old place.
         tie_break: The goal that breaks its ties, unless the user names later goals.
         easier: A goal that is quicker to minimise, and whose best plan is a good start.
-        ends_at_stall: Its last digits mean too little to go on searching once nothing is gained.
     """
 
     name: ClassVar[str]
@@ -61,7 +60,6 @@ class Goal(ABC):
     counts_moves: ClassVar[bool] = False
     tie_break: ClassVar[str] = "max_rank"
     easier: ClassVar[str | None] = None
-    ends_at_stall: ClassVar[bool] = False
 
     @abstractmethod
     def terms(self, runs: "RunColumns") -> list[Term]:
@@ -101,11 +99,14 @@ class CriticalPath(Goal):
             Term(runs["fwd_comms_ms"], runs.collectives),
             Term(runs["bwd_comms_ms"], runs.collectives),
             Term(runs.input_dist_ms, runs.collectives),
+            Term(runs.fetching_ms),
             *_synchronisation(runs),
         ]
 
     def is_at_least_easier(self, problem: "Problem") -> bool:
-        """A sum of maxima is at least the maximum of the sums, but prefetching is not counted."""
+        """A sum of maxima is at least the maximum of the sums, if it has all of them."""
+        if problem.objective.prefetch:
+            return True
         distinct = {id(table.options): table.options for table in problem.tables}.values()
         return not any(run.prefetch_ms for options in distinct for o in options for run in o.runs)
 
@@ -113,7 +114,7 @@ class CriticalPath(Goal):
 class StepTime(Goal):
     """The lookups, their collectives, the backward pass and the update, by a machine's profile."""
 
-    name, is_time, ends_at_stall = "step_time", True, True
+    name, is_time = "step_time", True
 
     def terms(self, runs: "RunColumns") -> list[Term]:
         return [*chain(*self.parts(runs).values()), *_synchronisation(runs)]

@@ -38,6 +38,7 @@ class RunColumns:
         self._columns: dict[str, Floats] = {}
         self.overhead_ms = problem.objective.shard_overhead_ms if optional_costs else 0.0
         self._counts_input_dist = problem.objective.input_dist and optional_costs
+        self._counts_prefetch = problem.objective.prefetch and optional_costs
         self.counts_sync = optional_costs and bool(problem.replicas and problem.replicas.count > 1)
         self.lengths = np.array([len(option.runs) for _, option in options], dtype=int)
         self.firsts = np.cumsum(self.lengths) - self.lengths
@@ -68,6 +69,11 @@ class RunColumns:
     def forward_ms(self) -> Floats:
         """The forward lookup, with the objective's fixed time for each shard."""
         return self["fwd_compute_ms"] + self.overhead_ms
+
+    @property
+    def fetching_ms(self) -> Floats:
+        """The time to fetch a prefetched cache's misses, or zero if the objective leaves it out."""
+        return (self["prefetch_ms"] + self["miss_ms"]) * self._counts_prefetch
 
     @property
     def input_dist_ms(self) -> Floats:

@@ -4,19 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.goals import MAX_RANK, STEP_TIME, Goal, goal_named
+from ilp_planner.problem.goals import CRITICAL_PATH, MAX_RANK, STEP_TIME, Goal, goal_named
 from ilp_planner.problem.validation import require_number, require_whole
 
-DEFAULT_TIMEOUT_SECONDS = 30
 DEFAULT_CALIBRATION_SECONDS = 120.0
 DEFAULT_MEASURED_STEPS = 10
 DEFAULT_RESTART_TOLERANCE = 0.05
-NOTABLE_WAIT = 0.1
-"""A critical path that is this share above `max_rank` is the better guide to a step."""
 
 
 class _Unstated(str):
-    """Marks the default goal, which gives way to `step_time` where there is a profile."""
+    """Marks the default goal, which `objective_for` and `objective_for_model` replace."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +22,16 @@ class Objective:
 
     Attributes:
         minimize: `max_rank`, `critical_path`, `step_time`, `peak_hbm` or `moved_bytes`. This is
-            the goal that the bound is proved for. The default is `step_time` with a profile.
+            the goal that the bound is proved for. By default it is `step_time` with a profile.
+            Without one it is `critical_path` for a model, and otherwise `max_rank`.
         then: Later goals, in order, or [] for none. By default, ties on `max_rank` are broken by
             `critical_path`, and ties on any other goal by `max_rank`.
         tolerance: The share of each earlier goal that a later one may give up.
         limits: The most that any goal may be, in milliseconds or bytes.
         input_dist: Also count the time to distribute ids, which TorchRec's total leaves out.
         shard_overhead_ms: A fixed time for each shard, which TorchRec leaves out too.
+        prefetch: Also count the slowest rank's prefetching in `critical_path`, where TorchRec
+            leaves it out. It is turned on along with the default goal, so that no cache is free.
     """
 
     minimize: str = _Unstated(MAX_RANK.name)
@@ -40,6 +40,7 @@ class Objective:
     limits: Mapping[str, float] = field(default_factory=dict)
     input_dist: bool = False
     shard_overhead_ms: float = 0.0
+    prefetch: bool = False
 
     def __post_init__(self) -> None:
         if self.then is not None:
@@ -48,12 +49,17 @@ class Objective:
         object.__setattr__(self, "limits", dict(self.limits or {}))
         for goal in (*self.goals, *self.limits):
             goal_named(goal)
-        if len(set(self.goals)) < len(self.goals):
+        stated = self.goals if self.states_goal else self.goals[1:]
+        if len(set(stated)) < len(stated):
             raise InvalidInputError(f"The goals {list(self.goals)} repeat. Name each one once.")
         require_number("Objective.tolerance", self.tolerance)
         require_number("Objective.shard_overhead_ms", self.shard_overhead_ms)
         for goal, limit in self.limits.items():
             require_number(f"The limit on {goal}", limit)
+
+    @property
+    def states_goal(self) -> bool:
+        return not isinstance(self.minimize, _Unstated)
 
     @property
     def goals(self) -> tuple[str, ...]:
@@ -70,9 +76,17 @@ def objective_for(objective: Objective, profile: object) -> Objective:
             "such as h100, or a file from `ilp-planner calibrate`."
         )
     takes_step = profile is not None and STEP_TIME.name not in (objective.then or ())
-    if isinstance(objective.minimize, _Unstated):
+    if not objective.states_goal:
         return replace(objective, minimize=(STEP_TIME if takes_step else MAX_RANK).name)
     return objective
+
+
+def objective_for_model(objective: Objective, profile: object) -> Objective:
+    """Does the same for a model, whose ranks wait for each other at every collective."""
+    is_taken = CRITICAL_PATH.name in (objective.then or ())
+    if profile is None and not (objective.states_goal or is_taken):
+        objective = replace(objective, minimize=CRITICAL_PATH.name, prefetch=True)
+    return objective_for(objective, profile)
 
 
 def goals_of(objective: Objective) -> list[Goal]:
@@ -103,13 +117,18 @@ class SolverOptions:
     Attributes:
         gap: Stop once the plan is proved to be within this share of the best.
         seed: The same seed, input and versions give the same plan.
-        reproducible: False frees the search to use every core and the whole timeout.
+        reproducible: False frees CP-SAT to use every core.
+        work: The most to search for, in counted units of about a second of one core. By default it
+            suits the problem's size.
     """
 
     gap: float = 0.001
     seed: int = 0
     reproducible: bool = True
+    work: float | None = None
 
     def __post_init__(self) -> None:
         require_number("SolverOptions.gap", self.gap, below=1)
         require_whole("SolverOptions.seed", self.seed, below=2**31)
+        if self.work is not None:
+            require_number("SolverOptions.work", self.work, low=1e-3, below=10**9)

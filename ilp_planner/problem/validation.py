@@ -26,4 +26,5 @@ def require_whole(name: str, value: object, low: int = 0, below: float = math.in
 
 
 def require_timeout(seconds: object) -> None:
-    require_number("timeout_seconds", seconds, low=1e-3)
+    if seconds is not None:
+        require_number("timeout_seconds", seconds, low=1e-3)

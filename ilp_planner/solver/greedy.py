@@ -14,7 +14,13 @@ from ilp_planner.problem.settings import goals_of, limits_of
 from ilp_planner.problem.ties import OptionTies
 from ilp_planner.solver.instance import ROUNDING
 from ilp_planner.solver.loads import capacities
-from ilp_planner.solver.parameters import GreedyParameters
+
+_LADDER = (0.98, 0.95, 0.05), (0.5, 0.9, 1), (0.2, 0.7, 9), (0.5, 0.99, 999)
+"""Attempts, from the one for speed to the one for memory alone. Each has the share of a rank's
+memory that a shard may take, the share of all memory that may be filled, and how much a rank's
+memory counts beside its time."""
+_FIRST_PRICE, _PRICE_GROWTH, _PRICE_STEPS = 0.05, 1.3, 50
+"""A capacity's price, as a share of the goal, rises geometrically until it outweighs all time."""
 
 
 class Greedy:
@@ -28,10 +34,8 @@ class Greedy:
         per_shard: For each run, what one shard adds to the goal.
     """
 
-    def __init__(
-        self, problem: Problem, rules: ResolvedRules, goal: Goal, parameters: GreedyParameters
-    ) -> None:
-        self.problem, self.rules, self._tuning = problem, rules, parameters
+    def __init__(self, problem: Problem, rules: ResolvedRules, goal: Goal) -> None:
+        self.problem, self.rules = problem, rules
         numbers: dict[Hashable, int] = {}
         keys = (
             (id(table.options), problem.replicas and (table.weight_bytes, table.demand))
@@ -76,7 +80,7 @@ class Greedy:
         """Returns a valid plan if it finds one, trying ever smaller shards and more spare room."""
         most = self.room.max(axis=1) * np.where(self.is_pooled, self.problem.ranks_per_host, 1)
         shares = (self.loads / np.maximum(most, 1)).max(axis=1)
-        for size, fill, memory_weight in self._tuning.ladder:
+        for size, fill, memory_weight in _LADDER:
             scores, aim = self._scores(self._largest(shares) > size, fill)
             times, memory = self.per_shard / aim, shares * memory_weight
             plan = self._pack(scores, times + memory, np.maximum(times, np.maximum(shares, memory)))
@@ -89,24 +93,24 @@ class Greedy:
 
         Each capacity gets an ever higher price, until the best options fill at most `fill` of it.
         """
-        tuning, cost = self._tuning, self._totals(self.per_shard) / self._world
+        cost = self._totals(self.per_shard) / self._world
         whole = np.where(self.is_shared, self.room[:, 0], self.room.sum(axis=1))
         used = self._totals(self.loads) / np.maximum(whole, 1)
         shards = np.add.reduceat(self.runs.counts, self.runs.firsts)
-        fixed = shards * tuning.shard_score / len(self._group_of)
-        fixed += is_too_large * tuning.too_large_score
+        fixed = shards / 100 / len(self._group_of)  # Each shard takes time to decode.
+        fixed += is_too_large * 1e6
         longest, prices = self._largest(self.per_shard), np.zeros(len(whole))
         aim = self.bound() or 1.0
-        for _ in range(tuning.price_steps):
+        for _ in range(_PRICE_STEPS):
             scores = fixed + cost / aim + (used * prices).sum(axis=1)
-            scores += np.maximum(0, longest / aim - tuning.most_piece_share)
+            scores += np.maximum(0, longest / aim - 0.8)  # Such a shard leaves no way to balance.
             best = np.flatnonzero(scores == np.repeat(self._least(scores), self._lengths))
             best = best[np.searchsorted(best, self._firsts)]
             aim = max(aim, float((cost[best] * self._sizes).sum()))
             is_over = (used[best] * self._sizes[:, None]).sum(axis=0) > fill
             if not is_over.any():
                 break
-            prices[is_over] = np.maximum(prices[is_over] * tuning.price_growth, tuning.first_price)
+            prices[is_over] = np.maximum(prices[is_over] * _PRICE_GROWTH, _FIRST_PRICE)
         return scores, aim
 
     def _pack(self, scores: Floats, heights: Floats, sizes: Floats) -> Plan | None:

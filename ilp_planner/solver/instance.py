@@ -16,6 +16,8 @@ from ilp_planner.solver.options import Choice, GroupOption
 from ilp_planner.solver.presolve import presolve
 from ilp_planner.solver.presolve.groups import TableGroup, Task
 
+LEAST_GAP = 1e-7
+"""The models round loads to whole steps, so they cannot prove a narrower gap."""
 ROUNDING = 1e-9
 """A cutoff is widened by this share, so that floating-point rounding cannot hide a plan."""
 

@@ -1,80 +1,125 @@
-"""The search for one goal, in which a prover and an improver run side by side in rounds."""
+"""The search for one goal: presolve, a first plan, and then rounds of bounding and improving.
+
+In each round two jobs run side by side. The `Bounder` raises the lower bound, and the `Improver`
+lowers the cost of the incumbent, which is the best plan so far. They share nothing that changes
+within a round, so the order in which their threads run cannot matter.
+"""
 
 import math
-import random
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from ilp_planner.problem.arrays import Mask
 from ilp_planner.problem.data import Plan
 from ilp_planner.problem.result import check_bound
 from ilp_planner.problem.settings import SolverOptions
-from ilp_planner.solver.bound.program import root_work
-from ilp_planner.solver.bound.relaxation import (
-    Relaxation,
-    relax,
-    without_capacities,
-    without_misfits,
-)
-from ilp_planner.solver.bound.tree import Tree
-from ilp_planner.solver.improve.improver import RoundStart
-from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
-from ilp_planner.solver.instance import ROUNDING, Instance
-from ilp_planner.solver.model.run import ModelResult, building_work
+from ilp_planner.solver.bound.bounder import Bounder
+from ilp_planner.solver.bound.relaxation import relax, without_capacities
+from ilp_planner.solver.improve.improver import Improver, RoundStart
+from ilp_planner.solver.instance import LEAST_GAP, ROUNDING, Instance
+from ilp_planner.solver.model.run import ModelResult
 from ilp_planner.solver.packing import Packing
-from ilp_planner.solver.parameters import Patience, SolverParameters
-from ilp_planner.solver.stopping import StoppingRule
-from ilp_planner.solver.workers import Asked, Workers
-
-_LEAST_GAP = 1e-7
-"""The model's integer steps cannot prove a narrower gap."""
+from ilp_planner.solver.parameters import TUNING
+from ilp_planner.solver.stopping import Stall, StoppingRule, side_by_side
 
 
 class Stage:
-    """Holds the best plan and the bound for one instance.
-
-    Attributes:
-        impossible: It is proved that the instance has no plan.
-    """
+    """Holds the incumbent, `best`, with its cost and the bound for one presolved instance."""
 
     def __init__(
         self,
         instance: Instance,
         starts: Sequence[Plan],
         options: SolverOptions,
-        parameters: SolverParameters,
         on_round: Callable[["Stage"], None] = lambda _: None,
     ) -> None:
         """`starts` are valid plans, whose options the instance was told to keep."""
-        self.instance, self._on_round, self._seed = instance, on_round, options.seed
-        self._parameters, self._tuning = parameters, parameters.stage
+        self.instance, self._on_round = instance, on_round
         self.best: Packing | None = None
-        self.cost, self.bound, self.impossible = math.inf, 0.0, False
-        self._relaxation = self._without_capacities = without_capacities(instance)
-        self._relaxed_at = math.inf
-        self._workers = Workers(instance, options, parameters)
-        self._improver = self._workers.improver
-        self._tree: Tree | None = None
-        self._is_refined = False
-        self._tree_work, self._round_work = 0.0, self._tuning.first_round_work
+        self.cost, self.bound, self.is_infeasible = math.inf, 0.0, False
+        self._relaxation, self._relaxed_at = without_capacities(instance), math.inf
+        self._bounder, self._improver = Bounder(instance, options), Improver(instance, options.seed)
+        self._solutions: list[ModelResult] = []
         for plan in starts:
             self._offer(Packing.of(instance, instance.to_choices(plan)))
+        hardest_table = float(instance.least_by_group(instance.least_cost).max())
+        self.raise_bound(max(self._relaxation.bound, hardest_table * (1 - ROUNDING)))
 
-    @property
-    def plan(self) -> Plan | None:
-        return self.instance.to_plan(self.best.choices()) if self.best else None
+    def search(
+        self, gap: float, stop: StoppingRule, target: float = 0.0, most_bound: float = math.inf
+    ) -> None:
+        """Runs until the question is settled, the work or the time is spent, or the gap stalls.
 
-    @property
-    def gap(self) -> float:
-        return 1 - self.bound / self.cost if self.cost else 0.0
+        It is settled by a proof of the gap or of infeasibility, by a cost of at most `target`, or
+        by a bound above `most_bound`. The gap does not count while the cost is above that.
+        """
+
+        def is_settled() -> bool:
+            is_close = self.is_within(gap if self.cost <= most_bound else 0)
+            return self.is_infeasible or is_close or self.cost <= target or self.bound > most_bound
+
+        stall, work = Stall(gap, stop), stop.work * TUNING.first_round_share
+        if not is_settled():
+            self._find_first_plan(stop)
+        while not (is_settled() or stop.is_met()):
+            asked = gap if self.cost <= most_bound else 0
+            if asked and stall.is_reached(self.gap):
+                return
+            self._run_round(max(asked, LEAST_GAP), target, min(work, stop.work_left), stop)
+            work = min(work * TUNING.round_growth, stop.work * TUNING.most_round_share)
+
+    def _find_first_plan(self, stop: StoppingRule) -> None:
+        step = stop.share(TUNING.first_plan_share)
+        self._offer(self._improver.round_relaxation(self._known(self.bound), step))
+        self._relax_again(stop)
+        if self.instance.is_a_sum and not (self.is_within(0) or stop.deadline.has_passed()):
+            step = stop.share(TUNING.first_plan_share)
+            self._offer(self._improver.pack_first_assignments(self._known(self.bound), step))
+        self._on_round(self)
+
+    def _run_round(self, gap: float, target: float, work: float, stop: StoppingRule) -> None:
+        """Each job gets `work`, and the round counts as much as the busier one did."""
+        known = self._known(max(target, self.bound / (1 - gap)))
+        # A proof at exactly the gap could fall short of it by rounding, so a bit more is asked.
+        wanted = self.cost * (1 - gap * 0.999) if self.best else known.ceiling
+        bounding, improving = (StoppingRule(work, stop.deadline) for _ in range(2))
+        incumbent = self.cost if self.best else None
+        facts = self._relaxation, incumbent, self.bound, wanted, gap
+        jobs = (
+            partial(self._bounder.run, *facts, bounding),
+            partial(self._improver.run, known, improving),
+        )
+        proof, packing = side_by_side(jobs, stop.deadline)
+        stop.count(max(stop.rates.least_step, bounding.work_done, improving.work_done))
+        self._offer(packing)
+        if proof.plan:
+            self._offer(self._improver.packed(self._known(self.bound), proof.plan, stop))
+        self._solutions, self.is_infeasible = proof.solutions, proof.is_refuted and not self.best
+        is_whole = proof.is_refuted and not self.instance.goal.is_time  # Bytes are whole numbers.
+        self.raise_bound(math.floor(wanted) + 1 if is_whole else proof.bound)
+        self._relax_again(stop)
+        self._on_round(self)
+
+    def _relax_again(self, stop: StoppingRule) -> None:
+        """A better plan rules out more options, and the relaxation without them is tighter."""
+        instance, ceiling = self.instance, self._ceiling()
+        if ceiling * TUNING.near < self._relaxed_at and not stop.deadline.has_passed():
+            usable = without_capacities(instance).usable_up_to(instance, ceiling)
+            self._relaxation = relax(instance, stop, usable) or self._relaxation
+            self._relaxed_at = ceiling
+            self.raise_bound(self._relaxation.bound)
+
+    def _known(self, enough: float) -> RoundStart:
+        found = self.best, self._solutions, self._relaxation, self._bounder.placed
+        return RoundStart(*found, self.bound, enough, self._ceiling())
 
     def _offer(self, packing: Packing | None) -> None:
         if packing and (cost := packing.cost()) < self.cost:
             self.best, self.cost = packing, cost
 
     def _ceiling(self) -> float:
-        """Returns the best cost so far, or else a little more than any plan can cost."""
+        """Returns the incumbent's cost, or else a little more than any plan can cost."""
         instance = self.instance
         if self.best:
             return self.cost
@@ -84,129 +129,6 @@ class Stage:
         limit = instance.limits.get(instance.goal, math.inf)
         return min(instance.value(loads) * 1.001 + ROUNDING, limit)
 
-    def _wanted(self, gap: float) -> float:
-        """A proof at exactly the gap could fall short of it by rounding, so a bit more is asked."""
-        return self.cost * (1 - gap * 0.999) if self.best else self._ceiling()
-
-    def find_first_plan(self, stop: StoppingRule) -> None:
-        """Rounds the linear relaxation and packs it, with ever more room to spare if that fails."""
-        instance, tuning, rng = self.instance, self._tuning, random.Random(self._seed)
-        hardest_table = float(instance.least_by_group(instance.least_cost).max())
-        self.raise_bound(max(self._without_capacities.bound, hardest_table * (1 - ROUNDING)))
-        aim, share, patience = self.bound, tuning.first_share, tuning.first_patience
-        if instance.limits:
-            share, patience = tuning.limited_first_share, tuning.limited_first_patience
-        elif self.best and instance.is_a_sum:
-            share = tuning.outlined_first_share
-        for fill in tuning.first_fills:
-            if self.is_within(0) or (self.best and stop.deadline.has_passed()):
-                break
-            aim, relaxation = self._least_aim(aim, fill, stop)
-            if relaxation is None:
-                break
-            relaxation = without_misfits(instance, stop, relaxation, fill)
-            aim = max(aim, relaxation.bound)
-            how = rng, self._parameters.local_search, self._improver.annealer
-            local = LocalSearch(instance, relaxation.regret, *how)
-            rounded = round_counts(instance, relaxation.counts, relaxation.regret)
-            least = tuning.least_first_work + tuning.least_first_work_per_table * len(rounded)
-            step = stop.step(max(stop.work_left * share, 0 if self.best else least))
-            if packing := local.complete(rounded, aim, step):
-                local.improve(packing, math.inf, patience, step, aim)
-            self._offer(local.best)
-            if self.best or stop.is_met():
-                break
-            aim *= tuning.retry_aim_growth
-        if instance.is_a_sum and not (self.is_within(0) or stop.deadline.has_passed()):
-            self._relax_again(stop)
-            step = stop.share(self._parameters.outliner.first_share)
-            known = self._relaxation, self.best, self.bound, self._ceiling()
-            self._offer(self._improver.pack_first_outlines(*known, step))
-        self._on_round(self)
-
-    def _least_aim(
-        self, aim: float, fill: float, stop: StoppingRule
-    ) -> tuple[float, Relaxation | None]:
-        """Finds about the least cost that the relaxation reaches with no piece above that cost."""
-        instance, ceiling = self.instance, self._ceiling()
-        for growth in self._tuning.aim_growths:
-            aim = min(ceiling, aim * growth if aim else ceiling)
-            relaxation = relax(instance, stop, instance.least_cost <= aim * (1 + ROUNDING), fill)
-            if relaxation and relaxation.bound <= aim * self._tuning.most_bound_over_aim:
-                return max(aim, relaxation.bound), relaxation
-            if aim == ceiling or stop.deadline.has_passed():
-                break
-        return ceiling, None
-
-    def _relax_again(self, stop: StoppingRule) -> None:
-        """A better plan rules out more options, and the relaxation without them is tighter."""
-        ceiling = self._ceiling()
-        if ceiling < self._relaxed_at * self._tuning.relax_again_below:
-            usable = self._without_capacities.worth_having(self.instance, ceiling)
-            self._relaxation = relax(self.instance, stop, usable) or self._relaxation
-            self._relaxed_at = ceiling
-            self.raise_bound(self._relaxation.bound)
-
-    def _tree_allowance(self, usable: Mask, stop: StoppingRule) -> float:
-        """It gets more where CP-SAT's model is too large to prove much."""
-        tuning, options = self._parameters.tree, int(usable.sum())
-        is_wide = self.gap > tuning.wide_gap and self._tuning.is_large(options, self.instance.world)
-        share = tuning.large_share if is_wide or tuning.are_many(options) else tuning.share
-        return stop.work * share
-
-    def _usable(self) -> Mask:
-        return self._relaxation.worth_having(self.instance, self._ceiling())
-
-    def _grow_tree(self, gap: float, stop: StoppingRule) -> None:
-        """The narrower the gap, the finer the splits that are worth making."""
-        if not self.best or self.is_within(gap):
-            return
-        instance, tuning, usable = self.instance, self._parameters.tree, self._usable()
-        step = stop.at_most(self._tree_allowance(usable, stop) - self._tree_work)
-        if step.is_met():
-            return
-        if self._tree is None:
-            if root_work(instance, usable, stop.rates, tuning) > step.work:
-                return
-            self._tree = Tree(instance, usable, self.cost, tuning, step)
-        self._tree.grow(self._wanted(gap), self.gap / tuning.gap_per_tolerance, step)
-        self._tree_work += step.work_done
-        self.raise_bound(self._tree.bound)
-        self._on_round(self)
-
-    def _refine_tree(self, gap: float, work: float, stop: StoppingRule) -> None:
-        """Gives the tree the `work` of a round that stalled.
-
-        Its best outline is packed once, when no error is left. Before that, packing is wasted.
-        """
-        instance, tree, usable = self.instance, self._tree, self._usable()
-        is_large = self._tuning.is_large(int(usable.sum()), instance.world)
-        step = stop.at_most(min(work, self._tree_allowance(usable, stop) - self._tree_work))
-        is_wide = self.gap > max(gap, self._parameters.tree.refined_gap)
-        if not (tree and is_large and is_wide) or self._is_refined or step.is_met():
-            return
-        tree.refine(self._wanted(gap), step)
-        self._tree_work += step.work_done
-        self.raise_bound(tree.bound)
-        self._is_refined = not step.is_met()
-        if self._is_refined and (outline := tree.best_outline()) and outline.cost < self.cost:
-            rounded = round_counts(instance, outline.counts, outline.regret)
-            found = ModelResult(self.bound, False, rounded, outline.cost, outline.peaks)
-            self._workers.solutions.append(found)
-
-    def grow_tree_on_credit(self, gap: float, stop: StoppingRule) -> None:
-        """Gives the tree its whole share, if the first plan left less than that and a wide gap."""
-        is_short = stop.work_left < self._tree_allowance(self._usable(), stop)
-        if is_short and self.gap > self._parameters.tree.wide_gap:
-            credit, wider = stop.step(stop.work), math.inf
-            while self.gap < wider:  # Each narrower gap calls for finer splits.
-                wider = self.gap
-                self._grow_tree(gap, credit)
-
-    def _worth_having(self, cost: float) -> Mask:
-        usable = self._relaxation.worth_having(self.instance, cost)
-        return usable & self._tree.worth_having(cost) if self._tree else usable
-
     def raise_bound(self, bound: float) -> None:
         """Plans that cost more than the ceiling were not searched, so the bound stops there."""
         if self.best:
@@ -214,73 +136,12 @@ class Stage:
         self.bound = min(max(self.bound, bound), self._ceiling())
 
     def is_within(self, gap: float) -> bool:
-        return bool(self.best) and self.cost * (1 - max(gap, _LEAST_GAP)) <= self.bound
+        return bool(self.best) and self.cost * (1 - max(gap, LEAST_GAP)) <= self.bound
 
-    def search(
-        self,
-        gap: float,
-        stop: StoppingRule,
-        target: float = 0.0,
-        most_bound: float = math.inf,
-        patience: Patience | None = None,
-        is_moot: Callable[[], bool] | None = None,
-    ) -> None:
-        """Runs rounds until the gap is proved or `stop` is met.
+    @property
+    def plan(self) -> Plan | None:
+        return self.instance.to_plan(self.best.choices()) if self.best else None
 
-        It also ends once the cost is at most `target`, the bound is above `most_bound`, its
-        `patience` is over, or it `is_moot`.
-        """
-        gaps = [(stop.work_done, self.gap)]
-        gap, tuning = max(gap, _LEAST_GAP), self._tuning
-        self._round_work = min(self._round_work, stop.work / 2)
-        while not (self.impossible or self.is_within(gap) or self.cost <= target):
-            if self.bound > most_bound or stop.is_met() or (is_moot and is_moot()):
-                return
-            self._relax_again(stop)
-            self._grow_tree(gap, stop)
-            if patience and len(gaps) > 1 and self.gap <= patience.least_gap:
-                break
-            building = building_work(self.instance, int(self._usable().sum()), stop.rates)
-            work = max(self._round_work, tuning.models_per_round * building)
-            growth, share = tuning.round_growth, tuning.most_round_share
-            given = stop.work_left if stop.work_left < growth * work else work
-            if patience and patience.is_futile(self.gap, stop.work_done, given, stop.work):
-                return
-            if stop.work_left > 0 and not self.is_within(gap):
-                before = self.gap
-                self._run_round(gap, target, given, stop)
-                if self.gap > before * (1 - tuning.least_gain):
-                    self._refine_tree(gap, given, stop)
-            if self._workers.prover.by_hosts:
-                growth, share = tuning.host_round_growth, tuning.most_host_round_share
-            self._round_work = min(work * growth, max(work, stop.work * share))
-            self._on_round(self)
-            if patience and self.best:
-                gaps.append((stop.work_done, self.gap))
-                if patience.is_over(gaps, stop.work):
-                    break
-        if patience and self.gap <= patience.least_gap and not self.is_within(gap):
-            self._pack_last_solution(stop)
-
-    def _pack_last_solution(self, stop: StoppingRule) -> None:
-        """It was meant for the next round. Packed as it is, it takes next to no work."""
-        solutions = self._workers.solutions
-        if solutions and (last := solutions[-1]).cost < self.cost:
-            known = self._round_start(self.bound)
-            self._offer(self._improver.with_plan(known, last.solution or [], stop).best)
-            self._on_round(self)
-
-    def _round_start(self, enough: float) -> RoundStart:
-        found = self.best, self._workers.solutions, self._relaxation, self._workers.prover.placed
-        return RoundStart(*found, self.bound, enough, self._ceiling())
-
-    def _run_round(self, gap: float, target: float, work: float, stop: StoppingRule) -> None:
-        workers, wanted = self._workers, self._wanted(gap)
-        known = self._round_start(max(target, self.bound / (1 - gap)))
-        asked = Asked(wanted, gap, self._worth_having)
-        packings = workers.run_round(known, asked, work, stop)
-        self.impossible = workers.refuted and not self.best
-        for packing in packings:
-            self._offer(packing)
-        is_whole = workers.refuted and not self.instance.goal.is_time
-        self.raise_bound(math.floor(wanted) + 1 if is_whole else workers.bound)
+    @property
+    def gap(self) -> float:
+        return 1 - self.bound / self.cost if self.cost else 0.0

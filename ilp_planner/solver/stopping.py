@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ilp_planner.problem.errors import OutOfTimeError
-from ilp_planner.solver.parameters import DEFAULT_RATES, WorkRates
+from ilp_planner.problem.validation import require_timeout
+from ilp_planner.solver.parameters import RATES, TUNING
 
 _MARGIN_SECONDS = 0.1
 """A solve that ends this near the deadline was cut by it."""
@@ -33,8 +34,12 @@ class Deadline:
         self._on_cancel: set[Callable[[], None]] = set()
 
     @property
+    def seconds_spent(self) -> float:
+        return self._clock() - self._start
+
+    @property
     def seconds_left(self) -> float:
-        return self._usable_seconds - (self._clock() - self._start)
+        return self._usable_seconds - self.seconds_spent
 
     def keep_back(self, share: float, seconds: float) -> None:
         """Leaves a share of the whole time, and so many seconds more, for after the search."""
@@ -70,6 +75,11 @@ class Deadline:
             self._on_cancel.discard(interrupt)
 
     def error(self, doing: str) -> OutOfTimeError:
+        if self.seconds == math.inf:
+            return OutOfTimeError(
+                f"The work ran out while {doing}. A plan may well exist: raise "
+                "SolverOptions.work (--work)."
+            )
         return OutOfTimeError(
             f"Out of time: the budget of timeout_seconds={self.seconds:g} ended while {doing}. "
             "A plan may well exist: raise timeout_seconds."
@@ -83,15 +93,13 @@ class StoppingRule:
     also counts in the `parent`.
     """
 
+    rates = RATES
+
     def __init__(
-        self,
-        work: float,
-        deadline: Deadline | None = None,
-        rates: WorkRates = DEFAULT_RATES,
-        parent: "StoppingRule | None" = None,
+        self, work: float, deadline: Deadline | None = None, parent: "StoppingRule | None" = None
     ) -> None:
         self.work, self.work_done = work, 0.0
-        self.deadline, self.rates, self._parent = deadline or Deadline(), rates, parent
+        self.deadline, self._parent = deadline or Deadline(), parent
 
     @property
     def work_left(self) -> float:
@@ -111,13 +119,10 @@ class StoppingRule:
 
     def step(self, work: float, deadline: Deadline | None = None) -> "StoppingRule":
         """Returns the rule for a step that gets this much work, even if less is left here."""
-        return StoppingRule(work, deadline or self.deadline, self.rates, self)
+        return StoppingRule(work, deadline or self.deadline, self)
 
     def at_most(self, work: float) -> "StoppingRule":
         return self.step(min(work, self.work_left))
-
-    def at_least(self, work: float) -> "StoppingRule":
-        return self.step(max(work, self.work_left))
 
     def share(self, share: float) -> "StoppingRule":
         """Returns the rule for a step that gets a share of the work that is left."""
@@ -126,6 +131,26 @@ class StoppingRule:
     def share_with_time(self, share: float) -> "StoppingRule":
         """Returns the rule for a step that gets a share of both the work and the time left."""
         return self.step(self.work_left * share, self.deadline.part(share))
+
+
+class Stall:
+    """The one rule by which a search gives up on its gap before the work is spent.
+
+    The wider the gap is beside the asked one, the longer it may stay as it is. So a nearly closed
+    gap ends a search soon, and a search for a gap of 0 uses all of its work.
+    """
+
+    def __init__(self, asked_gap: float, stop: StoppingRule) -> None:
+        self._asked_gap, self._stop = asked_gap, stop
+        self._gap, self._work_done = math.inf, stop.work_done
+
+    def is_reached(self, gap: float) -> bool:
+        """Is told the gap before each round."""
+        stop = self._stop
+        if gap < self._gap * (1 - TUNING.progress):
+            self._gap, self._work_done = gap, stop.work_done
+        idle_work = stop.work_done - self._work_done
+        return idle_work * self._asked_gap * TUNING.patient_gap > gap * stop.work
 
 
 def side_by_side(jobs: Sequence[Callable[[], Any]], deadline: Deadline) -> list[Any]:
@@ -141,10 +166,7 @@ def side_by_side(jobs: Sequence[Callable[[], Any]], deadline: Deadline) -> list[
     return [future.result() for future in futures]
 
 
-def deadline_in(seconds: float) -> Deadline:
+def deadline_in(seconds: float | None) -> Deadline:
     """Every timeout that a user gives becomes a deadline here, and nowhere else."""
-    return Deadline(seconds)
-
-
-def stop_after(seconds: float, work_per_second: float = 1.0) -> StoppingRule:
-    return StoppingRule(seconds * work_per_second, deadline_in(seconds))
+    require_timeout(seconds)
+    return Deadline(math.inf if seconds is None else seconds)

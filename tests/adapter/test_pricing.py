@@ -124,16 +124,22 @@ def test_tables_that_differ_only_in_rows_are_priced_as_if_each_were_alone(seed):
     shared = catalog_of(request)
     alone = catalog_of(replace(request, cost_model=lambda m, _: DefaultEstimators(m, False)))
     assert [e.options for e in shared.entries] == [e.options for e in alone.entries]
-    assert shared.shards_priced < alone.shards_priced
 
 
-def test_equal_tables_and_equal_shards_are_priced_once():
+def test_equal_tables_and_equal_shards_are_priced_once(monkeypatch):
+    asked, estimate = [], compat.ListingEnumerator.estimate_sizes
+
+    def counting(enumerator, offers):
+        asked.extend(shard for offer in offers for shard in offer.shards)
+        estimate(enumerator, offers)
+
     def shards_priced(tables, ranks):
+        asked.clear()
         model = Model(ebc=[bag(f"t{i}", 2**20) for i in range(tables)])
-        return catalog_of(
-            request_of(planner(cluster(ranks, host=8)), model, sharders())
-        ).shards_priced
+        catalog_of(request_of(planner(cluster(ranks, host=8)), model, sharders()))
+        return len(asked)
 
+    monkeypatch.setattr(compat.ListingEnumerator, "estimate_sizes", counting)
     assert shards_priced(1, 8) == shards_priced(30, 512) == 10
 
 

@@ -4,16 +4,14 @@ import itertools
 import pytest
 
 from ilp_planner import NoPlanError, PlacementRules, Problem, explain_plan, solve
-from ilp_planner.analysis import trials
 from ilp_planner.analysis.conflict import user_rules
 from ilp_planner.analysis.diagnosis import diagnose
 from ilp_planner.analysis.sizing import Candidate, Sizer, without_and_with_offloading
-from ilp_planner.analysis.trials import attempt, probe
+from ilp_planner.analysis.trials import probe
 from ilp_planner.problem.budgets import Budget, with_budgets
 from ilp_planner.problem.own_batch import with_own_batch
 from ilp_planner.problem.variations import with_more, with_tables
-from ilp_planner.solver.search import find_plan
-from ilp_planner.solver.stopping import Deadline, StoppingRule
+from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import GIB, brute_force, option, problem, random_problem
 from tests.support.seeds import some
 
@@ -78,18 +76,6 @@ def test_conflicts_are_minimal_and_memory_fixes_work_by_brute_force():
 
 def test_a_probe_without_work_claims_nothing():
     assert probe(problem({"a": [option(hbm=99)]}), StoppingRule(0)) == "out_of_time"
-
-
-def test_a_trial_asks_for_no_more_work_than_the_time_left_can_hold(monkeypatch):
-    def spy(given, search, starts):
-        allowed.append(search.stop.work)
-        return find_plan(given, search, starts)
-
-    allowed = []
-    monkeypatch.setattr(trials, "find_plan", spy)
-    for seconds_left in (100, 2):
-        attempt(problem({"a": [option()]}), StoppingRule(10, Deadline(seconds_left, lambda: 0.0)))
-    assert allowed == pytest.approx([4, 0.8], abs=1e-3)
 
 
 def offloadable(ranks=2, hbm=10):

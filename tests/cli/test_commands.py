@@ -91,7 +91,7 @@ def test_each_kind_of_failure_has_its_own_exit_code(arguments, code, words):
 
 
 def test_running_out_of_time_has_its_own_exit_code(deadline_has_passed):
-    assert "Out of time" in data_of("plan", TABLES, *CLUSTER, code=4)["message"]
+    assert "Out of time" in data_of("plan", TABLES, *CLUSTER, "--timeout", 5, code=4)["message"]
 
 
 def test_a_plan_for_ascend_is_made_offline_within_its_range(tmp_path):

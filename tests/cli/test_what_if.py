@@ -134,7 +134,7 @@ def test_size_compares_devices_in_samples_and_in_price(saved, tmp_path):
     ]
     data_of("plan", saved[0], "--device", "l4", "--optimizer", "adagrad", "--ranks", 2, code=3)
     cost = found["sizes"][0]["costs"][0]
-    assert cost["samples_per_second"] == pytest.approx(3 * 512 / cost["max_rank_ms"] * 1000)
+    assert cost["samples_per_second"] == pytest.approx(3 * 512 / cost["critical_path_ms"] * 1000)
     assert cost["price_per_billion"] == pytest.approx(1.5e9 / cost["samples_per_second"] / 3600)
     page = (tmp_path / "size.html").read_text()
     assert "139.8 GiB of HBM" in page and "512 samples a rank" in page

@@ -319,13 +319,6 @@ def test_default_pooling_warns_and_measured_pooling_does_not():
         plan_of(model, None, {"a": only(pooling_factors=[3.0])})
 
 
-def test_a_long_critical_path_warns_and_names_the_objective():
-    model = Model(ebc=[bag("a", dim=128), bag("b", dim=128)])
-    constraints = {"a": only("table_wise"), "b": only("column_wise")}
-    with pytest.warns(PlanningWarning, match=r"critical path.*minimize='critical_path'"):
-        plan_of(model, None, constraints, objective=Objective())
-
-
 def test_running_out_of_time_is_not_called_no_plan(deadline_has_passed):
     model, constraints = mixed_model(40)
     with pytest.raises(PlannerError, match=r"Out of time.*timeout_seconds=20 .*pricing") as raised:

@@ -142,7 +142,7 @@ def test_sets_that_were_not_traced_are_never_taken_not_to_fit(hbm, fits, monkeyp
         found = plan_execution(*arguments, batch_sizes=[], recommend=False)
         assert found.checkpoint_points and "sets of submodules" in found.untried[0]
     else:
-        with pytest.raises(PlannerError, match=r"Out of time.*tracing"):
+        with pytest.raises(PlannerError, match="while tracing"):
             plan_execution(*arguments)
 
 

@@ -1,142 +1,134 @@
 """The planner with no objective and no timeout."""
 
-import dataclasses
 import gc
+from dataclasses import replace
 
 import pytest
+import torch
 from torchrec.distributed.planner import EmbeddingShardingPlanner
+from torchrec.distributed.planner.shard_estimators import EmbeddingOffloadStats
+from torchrec.distributed.types import CacheParams
 
-from benchmarks.workloads import generate, load_cases
-from ilp_planner import ILPPlanLoader, Objective, OutOfTimeError, SolverOptions
-from ilp_planner.planning.default_goal import find_default_plan
+from ilp_planner import (
+    ILPPlanLoader,
+    ILPProposer,
+    Objective,
+    OutOfTimeError,
+    SearchSpace,
+    Setup,
+    SolverOptions,
+    plan_tables,
+    save_plan,
+    size_cluster,
+    solve,
+)
 from ilp_planner.planning.garbage import collecting_rarely
-from ilp_planner.planning.pricing import catalog_of, problem_of
-from ilp_planner.planning.proposals import as_stock
-from ilp_planner.planning.solving import with_plans
-from ilp_planner.problem.data import Placement
-from ilp_planner.problem.goals import CRITICAL_PATH, MAX_RANK
-from ilp_planner.problem.loads import PlanLoads
-from ilp_planner.problem.variations import with_options
 from ilp_planner.solver import search as searching
+from ilp_planner.solver import stopping
 from ilp_planner.solver.search import check, insist_on_plan
-from ilp_planner.solver.starting import start_search, start_untimed_search
-from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.solver.starting import start_search
+from tests.support.models import GIB, Model, bag, cluster, gib_rows, only, plan_of, sharders
 from tests.support.problems import option, problem
-from tests.support.stopping import solve_with_work
+from tests.support.samples import TABLES
 
-DEFAULT = {"objective": None, "timeout_seconds": None}
-
-
-def test_a_long_critical_path_becomes_the_goal_and_stays_it(tmp_path, deadline_has_passed, recwarn):
-    loader = ILPPlanLoader(tmp_path / "plan.json", save=True)
-    made, *model = load_cases()["dlrm_16x40"].planner(**DEFAULT, plan_loader=loader)
-    plan, first = made.plan(*model), made.result
-    assert (first.goal, first.reproducible) == ("critical_path", True)
-    assert first.critical_path_ms < 1.1 * first.max_rank_ms
-    assert made.evaluate(plan, *model).bound == first.lower_bound_ms
-    assert made.plan(*model) == plan and made.result.goal == "critical_path"
-    assert not [one for one in recwarn if "reused" in str(one.message)]
-
-
-@pytest.mark.parametrize("pressure", [0.4, 1.3])
-def test_stocks_plan_is_found_without_partitioning_every_proposal(pressure):
-    request = generate(1, 8, 4, pressure, 1.5).request()
-    catalog = catalog_of(request)
-    given = problem_of(request, catalog)
-    stock = EmbeddingShardingPlanner(
-        request.topology, request.batch_size, constraints=request.constraints
-    )
-    plans = [stock.plan(request.module, request.sharders)]
-    plans += as_stock(catalog, given, StoppingRule(10), float("inf"))
-    given, plans = with_plans(request, catalog, given, plans)
-    real, found = (PlanLoads(given, plan).value(MAX_RANK) for plan in plans)
-    assert found == pytest.approx(real)
-    assert as_stock(catalog, given, StoppingRule(10), 0.999 * real) == []
-
-
-def trade_off(*figures):
-    """Two tables on two ranks, of which one has the forward and backward times swapped."""
-
-    def timed(forward, backward):
-        one = option()
-        run = dataclasses.replace(one.runs[0], fwd_compute_ms=forward, bwd_compute_ms=backward)
-        return dataclasses.replace(one, runs=(run,))
-
-    # Such a pair has this max_rank and critical path.
-    halves = [(path / 2, most - path / 2) for most, path in figures]
-    tables = {"a": [timed(f, b) for f, b in halves], "b": [timed(b, f) for f, b in halves]}
-    return problem(tables, (10, 10))
+MODEL = Model(ebc=[bag("a", 5000), bag("b", 90)])
+PREFETCHING = {"prefetch_pipeline": True}
+STATISTICS = CacheParams(stats=EmbeddingOffloadStats(0.5, 10**5, torch.ones(100), 10**6))
 
 
 @pytest.mark.parametrize(
-    ("figures", "stock", "goal", "expected"),
+    ("objective", "goal"),
     [
-        ([(100, 108), (103, 104)], None, "max_rank", (100, 108)),
-        ([(100, 112), (103, 104)], None, "critical_path", (103, 104)),
-        ([(100, 108), (103, 104)], 1, "critical_path", (103, 104)),
-        ([(100, 130), (101, 120), (110, 110)], 0, "critical_path", (101, 120)),
+        (None, "critical_path"),
+        (Objective(then=["peak_hbm"]), "critical_path"),
+        (Objective(then=["max_rank"]), "critical_path"),
+        (Objective(then=["critical_path"]), "max_rank"),
+        (Objective("max_rank"), "max_rank"),
     ],
 )
-def test_the_goal_follows_the_ten_percent_rule_and_stock_comes_first(
-    figures, stock, goal, expected, recwarn
-):
-    given, search = trade_off(*figures), start_untimed_search(2, 2, SolverOptions())
-    theirs = None if stock is None else (Placement(stock, (0,)), Placement(stock, (1,)))
-    result = check(find_default_plan(given, search, [], lambda _: theirs), search)
-    assert (result.goal, result.problem.objective) == (goal, Objective(goal))
-    assert (result.max_rank_ms, result.critical_path_ms) == pytest.approx(expected)
-    least = min(pair[goal == CRITICAL_PATH.name] for pair in figures)
-    told = [str(one.message) for one in recwarn if "stock planner's" in str(one.message)]
-    assert len(told) == (stock == 0)
-    assert all("critical_path of 120.000 ms, where another has 110.000 ms" in one for one in told)
-    assert result.lower_bound_ms == pytest.approx(least, rel=2e-3)
-    assert (
-        max(
-            step.bound for step in result.history if step.goal == goal and step.phase == "searching"
-        )
-        <= least
-    )
+def test_a_model_is_planned_for_its_critical_path_unless_a_goal_is_stated(objective, goal):
+    assert plan_of(MODEL, objective=objective)[1].goal == goal
 
 
-def test_with_prefetching_stock_is_looked_at_whatever_its_max_rank():
-    fetching = option(ms=90)
-    run = dataclasses.replace(fetching.runs[0], prefetch_ms=50)
-    tables = {"a": [option(ms=100), dataclasses.replace(fetching, runs=(run,))]}
-    given, search = problem(tables, (10,)), start_untimed_search(1, 1, SolverOptions())
-    stock = (Placement(1, (0,)),)
-    found = find_default_plan(given, search, [], lambda below: stock if below > 140 else None)
-    assert check(found, search).critical_path_ms == 90
+def test_the_commands_do_so_too_and_problems_and_plug_ins_keep_max_rank():
+    assert plan_tables(TABLES, Setup(2, "40GiB")).result.goal == "critical_path"
+    assert solve(problem({"a": [option()]})).goal == "max_rank"
+    EmbeddingShardingPlanner(cluster(), 4, proposer=(own := ILPProposer())).plan(MODEL, sharders())
+    assert own.result.goal == "max_rank"
 
 
-def test_a_plan_that_caught_up_with_stock_is_not_stale_on_slightly_larger_devices(
-    tmp_path, recwarn
-):
-    case, loader = generate(64, 8, 16, 1.3, 2.5), ILPPlanLoader(tmp_path / "plan.json", save=True)
-    for more in (0, 0.01):
-        larger = dataclasses.replace(case, hbm_gib=case.hbm_gib + more)
-        made, *model = larger.planner(**DEFAULT, plan_loader=loader)
-        made.plan(*model)
-        assert made.result.gap > 0.1
-    assert not [one for one in recwarn if "stale" in str(one.message)]
+def test_a_restart_keeps_the_goal_of_the_saved_plan(tmp_path, recwarn):
+    entries, old = plan_of(MODEL, objective=Objective("max_rank"))
+    save_plan(old, tmp_path / "plan.json")
+    again, new = plan_of(MODEL, plan_loader=ILPPlanLoader(tmp_path / "plan.json"))
+    assert (again, new.goal) == (entries, "max_rank")
+    assert not [one for one in recwarn if "reused" in str(one.message)]
 
 
-@pytest.mark.parametrize("is_timed", [False, True])
+@pytest.mark.parametrize("cache", [None, STATISTICS])
+@pytest.mark.parametrize("sizes", [False, True])
+def test_under_prefetching_no_table_is_cached_that_fits_in_hbm(cache, sizes):
+    model = Model(ebc=[bag(f"t{n}", gib_rows(1 + n / 10), 128) for n in range(8)])
+    constraints = {f"t{n}": only(cache_params=cache) for n in range(8)}
+    arguments = {"batch_size": 4096, "search": SearchSpace(cache_sizes=sizes)}
+    entries, _ = plan_of(model, cluster(2, 8 * GIB), constraints, PREFETCHING, **arguments)
+    assert {entry.compute_kernel for entry in entries.values()} == {"fused"}
+
+
+def cached_costs(cache):
+    """Returns the results for one cached table, by default and with the critical path stated."""
+    model = Model(ebc=[bag("a", gib_rows(2), 128)])
+    given = cluster(1), {"a": only(kernels=["fused_uvm_caching"], cache_params=cache)}
+    goals = None, Objective("critical_path")
+    return [plan_of(model, *given, PREFETCHING, objective=goal)[1] for goal in goals]
+
+
+def test_the_default_goal_counts_prefetching_and_a_stated_one_is_torchrecs():
+    default, stated = cached_costs(replace(STATISTICS, load_factor=0.2))
+    prefetch_ms = default.rank_loads[0].prefetch_ms
+    assert prefetch_ms > 0 and stated.objective_ms == stated.critical_path_ms
+    assert default.objective_ms == pytest.approx(default.critical_path_ms + prefetch_ms)
+
+
+@pytest.mark.parametrize(("cache", "missed_rows"), [(STATISTICS, 0.8 * 10**5), (None, 0.8 * 4)])
+def test_misses_that_torchrec_leaves_free_cost_their_bytes_over_the_link(cache, missed_rows):
+    default, stated = cached_costs(cache)
+    fetching_ms = missed_rows * 128 * 4 / cluster(1).hbm_to_ddr_mem_bw
+    assert default.objective_ms - default.critical_path_ms == pytest.approx(fetching_ms, rel=0.02)
+    assert default.max_rank_ms == stated.max_rank_ms == pytest.approx(stated.objective_ms)
+
+
+def test_a_table_is_split_rather_than_cached_whole_under_prefetching():
+    model = Model(ebc=[bag("a", gib_rows(6), 128), bag("b", gib_rows(0.5), 128)])
+    limits = {n: only("table_wise", "row_wise", pooling_factors=[20.0]) for n in "ab"}
+    entries, _ = plan_of(model, cluster(4, 4 * GIB), limits, PREFETCHING, batch_size=4096)
+    assert (entries["a"].sharding_type, entries["a"].compute_kernel) == ("row_wise", "fused")
+
+
+def test_no_way_in_sets_a_deadline_by_default(monkeypatch):
+    asked = []
+    monkeypatch.setattr(stopping, "deadline_in", lambda s: asked.append(s) or stopping.Deadline())
+    solve(plan_tables(TABLES, Setup(2, "40GiB")).result.problem)
+    size_cluster(TABLES, Setup(hbm="40GiB"))
+    EmbeddingShardingPlanner(cluster(), 4, proposer=ILPProposer()).plan(MODEL, sharders())
+    assert set(asked) == {None}
+
+
 @pytest.mark.parametrize(("needed", "is_found"), [(10, True), (100, False)])
-def test_a_search_goes_on_far_longer_for_a_first_plan(monkeypatch, needed, is_found, is_timed):
-    search, real = start_untimed_search(2, 2, SolverOptions()), searching.find_plan
-    search = start_search(5, SolverOptions()) if is_timed else search
+def test_a_search_goes_on_far_longer_for_a_first_plan(monkeypatch, needed, is_found):
+    search, real = start_search(2, 2, SolverOptions()), searching.find_plan
 
-    def hard(given, within, starts=(), *others, **named):
+    def hard(given, within, starts=(), *others):
         if not starts and within.stop.work < needed * search.stop.work:
-            raise OutOfTimeError("Out of time")
-        return real(given, within, starts, *others, **named)
+            raise within.stop.deadline.error("searching")
+        return real(given, within, starts, *others)
 
     monkeypatch.setattr(searching, "find_plan", hard)
-    given = trade_off((100, 108))
+    given = problem({"a": [option(ms=100)]})
     if is_found:
         assert check(insist_on_plan(given, search), search).max_rank_ms == pytest.approx(100)
     else:
-        with pytest.raises(OutOfTimeError, match="84 times the usual work"):
+        with pytest.raises(OutOfTimeError, match=r"raise SolverOptions\.work"):
             insist_on_plan(given, search)
 
 
@@ -146,18 +138,3 @@ def test_the_garbage_collector_is_left_as_it_was_even_after_an_error():
         assert gc.get_threshold()[0] > usual[0]
         raise OutOfTimeError("Out of time")
     assert gc.get_threshold() == usual
-
-
-def test_on_full_hosts_the_search_is_no_worse_than_splitting_every_table_by_hosts():
-    request = generate(116, 24, 16, 2.5, 1.5).request(objective=Objective("critical_path", []))
-    given = problem_of(request, catalog_of(request))
-    by_hosts = with_options(given, lambda _, one: one.layout in ("whole_hosts", "every_rank"))
-    free, narrow = (solve_with_work(one, 1.5).objective_ms for one in (given, by_hosts))
-    assert free <= 1.01 * narrow
-
-
-@pytest.mark.parametrize(
-    ("tables", "ranks", "work"), [(40, 8, 3), (1000, 128, 8), (900, 64, 8), (2000, 228, 11)]
-)
-def test_the_default_work_levels_off_until_a_model_is_very_large(tables, ranks, work):
-    assert start_untimed_search(tables, ranks, SolverOptions()).stop.work == pytest.approx(work)

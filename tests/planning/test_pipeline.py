@@ -7,7 +7,6 @@ from torchrec.distributed.planner.storage_reservations import HeuristicalStorage
 from torchrec.distributed.planner.types import PlannerError
 
 from ilp_planner import NoPlanError, OutOfTimeError, PlanningError, Setup, plan_tables
-from ilp_planner.adapter.price.cost_model import Quote
 from ilp_planner.adapter.price.like_tables import torchrec_estimators
 from ilp_planner.adapter.read.model import read_model
 from ilp_planner.integration.planner import request_of
@@ -37,8 +36,7 @@ class OneMsToCommunicate:
             is_replicated = option.sharding_type == "data_parallel"
             return option if is_replicated else dataclasses.replace(option, runs=runs)
 
-        quote = self.stock.price(table, variants)
-        return Quote(list(map(slower, quote.options)), quote.shards_priced)
+        return list(map(slower, self.stock.price(table, variants)))
 
 
 def test_another_cost_model_decides_the_plan():

@@ -51,7 +51,6 @@ def plan_dlrm(tables, ranks=8, **arguments):
         cluster(ranks, 40 * GIB, host=8),
         constraints,
         batch_size=4096,
-        timeout_seconds=3,
         **arguments,
     )
     return made.plan(model, sharders()), made.result
@@ -209,9 +208,9 @@ def test_a_plan_that_is_stale_or_for_another_objective_is_reused_with_both_figur
     plan = restarted(path, tables, **arguments)
     figures = r"Its \w+ is (\S+) ms, where a new plan has (\S+) ms"
     with pytest.warns(
-        PlanningWarning, match=rf"plan\.json .*max_rank.*now critical_path.*{figures}"
+        PlanningWarning, match=rf"plan\.json .*critical_path.*now max_rank.*{figures}"
     ):
-        assert restarted(path, tables, objective=Objective("critical_path"), **arguments) == plan
+        assert restarted(path, tables, objective=Objective("max_rank"), **arguments) == plan
     path.unlink()
     restarted(path, tables, **arguments)
     busy = {"a": only(pooling_factors=[50.0])}
@@ -226,7 +225,7 @@ def test_a_plan_that_is_stale_or_for_another_objective_is_reused_with_both_figur
         made = planner(
             constraints=busy,
             plan_loader=patient,
-            objective=Objective(then=["critical_path"]),
+            objective=Objective(then=["max_rank"]),
             **arguments,
         )
         assert made.plan(Model(**tables), sharders(**ROW_WISE)) == plan
@@ -305,6 +304,8 @@ def cut_after_pricing(monkeypatch):
 
     def deadline(seconds):
         priced.clear()
+        if seconds is None:
+            return stopping.Deadline()
         return stopping.Deadline(seconds, lambda: seconds * any(priced))
 
     monkeypatch.setattr(stopping, "deadline_in", deadline)
@@ -317,7 +318,8 @@ def test_a_restart_with_a_new_table_gets_a_plan_if_pricing_ends_in_time(
     tables, _, old = dlrm
     save_plan(old, tmp_path / "plan.json")
     loader = ILPPlanLoader(tmp_path / "plan.json")
-    _, new = plan_dlrm([*tables, TableSpec("new", 100_000, 128)], plan_loader=loader)
+    more = [*tables, TableSpec("new", 100_000, 128)]
+    _, new = plan_dlrm(more, plan_loader=loader)
     assert len(new.placements) == 27 and not new.reproducible
 
 

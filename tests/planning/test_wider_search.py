@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from torchrec import KeyedJaggedTensor
@@ -17,7 +15,6 @@ from ilp_planner import (
     constraints_from_batches,
 )
 from ilp_planner.planning import wider_search
-from ilp_planner.problem.errors import OutOfTimeError
 from tests.adapter.test_training import stock_plan
 from tests.support.models import (
     GIB,
@@ -32,6 +29,7 @@ from tests.support.models import (
     sharders,
 )
 from tests.support.problems import brute_force
+from tests.support.stopping import tuned
 
 CACHES, WIDTHS = SearchSpace(cache_sizes=True), SearchSpace(column_widths=True)
 STATISTICS = EmbeddingOffloadStats(0.3, 10**6, torch.tensor([90, 6, 2, 1, 1]), gib_rows(4))
@@ -60,33 +58,10 @@ def test_a_factor_is_chosen_for_each_table_and_refined_beyond_the_grid():
     )
 
 
-@pytest.mark.parametrize(("work", "first_factor"), [(1, 0.01), (1.5e-3, 0.02), (0, 0.05)])
-def test_without_a_timeout_a_costly_grid_gives_way_to_a_coarser_one(
-    monkeypatch, work, first_factor
-):
-    tuning = replace(wider_search.TUNING, untimed_fine_grid_work=work, least_wider_pricing_share=0)
-    monkeypatch.setattr(wider_search, "TUNING", tuning)
-    chosen, result = factors({"a": cached(), "b": cached()}, hbm=4.8, timeout_seconds=None)
-    assert f"cache factors {first_factor}, " in result.search_space
-    assert min(chosen) >= 0.5
-
-
-@pytest.mark.parametrize(("free", "is_counted"), [(2, False), (0, True)])
-def test_without_a_timeout_rough_searches_get_a_fifth_and_only_long_pricing_counts(
-    monkeypatch, free, is_counted
-):
-    asked = []
-
-    def find_nothing(problem, search, starts, share, gap):
-        asked.append((share, search.stop.work_done))
-        raise OutOfTimeError("")
-
-    monkeypatch.setattr(wider_search, "find_plan", find_nothing)
-    tuning = replace(wider_search.TUNING, untimed_free_pricing_work=free)
-    monkeypatch.setattr(wider_search, "TUNING", tuning)
-    factors({"a": cached()}, hbm=4.8, timeout_seconds=None)
-    (first_share, before), (second_share, after) = asked
-    assert (first_share, second_share, after > before) == (0.2, 0.2, is_counted)
+def test_a_grid_that_is_costly_to_price_gives_way_to_a_coarser_one():
+    with tuned(wider_search.TUNING, most_pricing_work=0):
+        chosen, result = factors({"a": cached(), "b": cached()}, hbm=4.8)
+    assert "cache factors 0.05, " in result.search_space and min(chosen) >= 0.5
 
 
 def test_a_smaller_cache_gives_a_plan_where_the_default_has_none():

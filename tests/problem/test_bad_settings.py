@@ -30,7 +30,7 @@ def test_bad_rules_are_named(rules, words):
     ("make", "words"),
     [
         (lambda: Objective("critical"), "Did you mean 'critical_path'"),
-        (lambda: Objective(then=["max_rank"]), "repeat"),
+        (lambda: Objective("max_rank", then=["max_rank"]), "repeat"),
         (lambda: Objective(tolerance=-1), "tolerance"),
         (lambda: Objective(limits={"peak_hbm": float("nan")}), "limit on peak_hbm"),
         (lambda: SolverOptions(gap=1), "below 1"),

@@ -25,8 +25,8 @@ FIRST_GOAL_ONLY = Objective(then=[])
 
 def cooled(packing, stop=None, seed=0, enough=0):
     instance = packing.instance
-    regret, stop = np.zeros(len(instance.options)), stop or StoppingRule(0.003)
-    return Annealer(instance).cool(packing, regret, enough, random.Random(seed), stop)
+    reduced_costs, stop = np.zeros(len(instance.options)), stop or StoppingRule(0.003)
+    return Annealer(instance).cool(packing, reduced_costs, enough, random.Random(seed), stop)
 
 
 def piled(sizes, hbm):

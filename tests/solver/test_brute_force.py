@@ -15,7 +15,6 @@ from ilp_planner.problem.variations import with_objective
 from ilp_planner.solver.bound.relaxation import relax
 from ilp_planner.solver.model.run import solve_model
 from ilp_planner.solver.model.scope import EXACT, ModelScope
-from ilp_planner.solver.parameters import ModelParameters
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import (
     GOALS,
@@ -98,7 +97,7 @@ def test_the_bound_holds_whatever_is_placed_and_is_exact_when_all_is(batch):
 
         def solve(instance=instance, best=best, usable=usable, **scope):
             setting = ModelScope(usable, most_cost=best * 2 + 1, **scope)
-            return solve_model(instance, setting, ModelParameters(), StoppingRule(20))
+            return solve_model(instance, setting, StoppingRule(20))
 
         for share in (0, 0.3, 0.7, 1):
             placed = np.array([rng.random() < share for _ in usable])
@@ -113,10 +112,10 @@ def test_the_relaxation_never_rules_out_an_optimal_plan():
     for problem, best in feasible(some(range(3000, 3060))):
         instance = instance_of(problem)
         relaxation = relax(instance, StoppingRule(1))
-        usable = relaxation.worth_having(instance, best)
+        usable = relaxation.usable_up_to(instance, best)
         scope = ModelScope(usable, usable, best * 2 + 1, resolution=EXACT)
         assert relaxation.bound <= best * (1 + 1e-12)
-        answer = solve_model(instance, scope, ModelParameters(), StoppingRule(20))
+        answer = solve_model(instance, scope, StoppingRule(20))
         assert answer.cost == pytest.approx(best, rel=1e-7)
 
 
@@ -151,5 +150,5 @@ def test_a_search_that_gains_one_step_a_conflict_ends_with_its_work():
         instance, stop = instance_of(problem), StoppingRule(0.05)
         usable = np.ones(len(instance.options), dtype=bool)
         scope = ModelScope(usable, usable, best * 2 + 1)
-        assert solve_model(instance, scope, ModelParameters(), stop).bound <= best
+        assert solve_model(instance, scope, stop).bound <= best
         assert stop.work_done < 3 * stop.work

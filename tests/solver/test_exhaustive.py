@@ -38,7 +38,7 @@ def searched(given, wanted, work=5, runs=1):
     relaxation = relax(instance, StoppingRule(1)) or without_capacities(instance)
     every = np.ones(len(instance.options), dtype=bool)
     for _ in range(runs):
-        found = search.run(lambda _: every, relaxation, wanted, 1e-6, StoppingRule(work)) or found
+        found = search.run(lambda _: every, relaxation, wanted, StoppingRule(work)) or found
     return search.bound, found and instance.to_plan(found)
 
 
@@ -115,20 +115,18 @@ def test_it_stops_amid_the_shards_of_one_table(in_one_step):
     instance = instance_of(problem(options, hbm=range(10000, 10032), objective=FIRST_GOAL_ONLY))
     search, stop = Exhaustive(instance), StoppingRule(0.01)
     every = np.ones(len(instance.options), dtype=bool)
-    assert not search.run(lambda _: every, without_capacities(instance), 9, 0.001, stop)
+    assert not search.run(lambda _: every, without_capacities(instance), 9, stop)
     assert search.bound == 0 and stop.work_done < 0.02
 
 
-def test_a_question_that_is_too_hard_gives_way_to_one_that_can_be_answered(
-    monkeypatch, in_one_step
-):
+def test_a_cutoff_that_is_too_hard_gives_way_to_one_that_can_be_decided(monkeypatch, in_one_step):
     given = problem({name: [option(ms=2)] for name in "abc"}, objective=FIRST_GOAL_ONLY)
     search = Exhaustive._search
 
-    def only_up_to_three(self, question, stop):
-        if question.cost > 3:
+    def only_up_to_three(self, decision, stop):
+        if decision.cost > 3:
             stop.count(stop.work_left)
-        return search(self, question, stop)
+        return search(self, decision, stop)
 
     monkeypatch.setattr(Exhaustive, "_search", only_up_to_three)
     assert searched(given, 4, runs=1)[0] == 0

@@ -17,22 +17,24 @@ from ilp_planner.problem.rules.resolve import resolve_rules
 from ilp_planner.problem.variations import with_objective
 from ilp_planner.solver.greedy import Greedy
 from ilp_planner.solver.packing import Packing
-from ilp_planner.solver.parameters import GreedyParameters, SearchParameters, SolverParameters
 from ilp_planner.solver.search import check, find_plan, insist_on_plan
 from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import Deadline, StoppingRule
+from tests.solver.test_branch_and_bound import nearly_full
 from tests.solver.test_brute_force import with_weights
 from tests.solver.test_search import tight
-from tests.solver.test_tree import nearly_full
 from tests.support.problems import brute_force, feasible, option, problem, with_steps
 from tests.support.seeds import some
 
-ALWAYS_CUT = SolverParameters(SearchParameters(most_uncut_options=0))
+
+@pytest.fixture
+def always_cut(monkeypatch):
+    monkeypatch.setattr("ilp_planner.solver.search._UNCUT_OPTIONS", 0)
 
 
 def greedy(given):
     goal = goal_named(given.objective.minimize)
-    return Greedy(given, resolve_rules(given), goal, GreedyParameters())
+    return Greedy(given, resolve_rules(given), goal)
 
 
 def greedy_plan(given):
@@ -106,12 +108,12 @@ def test_the_ranks_of_a_host_share_their_ddr(sizes, fits):
     assert (found and not find_faults(given, found)) if fits else found is None
 
 
-def test_a_plan_that_only_meets_a_limit_gives_way_to_a_better_greedy_one():
+def test_a_plan_that_only_meets_a_limit_gives_way_to_a_better_greedy_one(always_cut):
     options = {f"t{n}": [option(ms=1, hbm=2), option(ms=50, hbm=1)] for n in range(8)}
     given = problem(options, (99, 99), objective=Objective(limits={"peak_hbm": 20}))
     smallest = tuple(Placement(1, (n % 2,)) for n in range(8))
     for readings in range(16):
-        search = late(readings, parameters=ALWAYS_CUT)
+        search = late(readings)
         assert check(find_plan(given, search, [smallest]), search).objective_ms == 4
 
 
@@ -125,10 +127,10 @@ def test_tables_stay_where_they_were_if_moves_count():
 
 
 @pytest.mark.parametrize("goal", ["max_rank", "critical_path", "peak_hbm"])
-def test_there_is_a_plan_whenever_the_deadline_falls(goal):
+def test_there_is_a_plan_whenever_the_deadline_falls(goal, always_cut):
     given = with_objective(tight(70), minimize=goal)
     for readings in range(24):
-        search = late(readings, parameters=ALWAYS_CUT)
+        search = late(readings)
         result = check(find_plan(given, search), search)
         assert 0 <= result.gap < 0.7 and not result.reproducible
 
@@ -148,7 +150,7 @@ def test_packing_stops_at_the_deadline_but_not_on_a_small_problem(monkeypatch):
         assert len(placed) == expected
 
 
-def test_a_greedy_plan_that_breaks_a_limit_is_not_returned():
+def test_a_greedy_plan_that_breaks_a_limit_is_not_returned(always_cut):
     given = problem({"a": [option(ms=5)]}, objective=Objective(limits={"max_rank": 4}))
     with pytest.raises(OutOfTimeError, match="a first plan that meets the limits"):
-        insist_on_plan(given, late(parameters=ALWAYS_CUT))
+        insist_on_plan(given, late())

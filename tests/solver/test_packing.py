@@ -7,9 +7,8 @@ from ilp_planner import PlacementRules
 from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.goals import MOVED_BYTES
 from ilp_planner.problem.loads import PlanLoads
-from ilp_planner.solver.improve.penalty import Penalty
+from ilp_planner.solver.improve.penalty import is_valid
 from ilp_planner.solver.packing import Packing
-from ilp_planner.solver.parameters import LocalSearchParameters
 from tests.support.problems import feasible, instance_of, option, problem
 
 
@@ -80,7 +79,6 @@ def test_random_packings_cost_and_are_valid_as_the_checker_says():
         # takes the option that stands for staying.
         if instance.goal.name in given.objective.limits or MOVED_BYTES in instance.terms:
             continue
-        penalty = Penalty(instance, 1.0, instance.room, LocalSearchParameters())
         for _ in range(20):
             packing, agrees = Packing(instance), True
             for table, group in enumerate(instance.group_of):
@@ -92,9 +90,7 @@ def test_random_packings_cost_and_are_valid_as_the_checker_says():
                 )
             plan = instance.to_plan(packing.choices())
             keeps = all(map(packing.keeps_rules, range(len(plan))))
-            verdicts.append(
-                agrees and keeps and penalty.is_valid(packing, packing.load.max(axis=1))
-            )
+            verdicts.append(agrees and keeps and is_valid(packing, packing.load.max(axis=1)))
             assert verdicts[-1] == (not find_faults(given, plan))
             assert packing.cost() == pytest.approx(PlanLoads(given, plan).value(instance.goal))
     assert 0.2 < np.mean(verdicts) < 0.8

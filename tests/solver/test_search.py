@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -22,15 +23,16 @@ from ilp_planner import (
 from ilp_planner.problem.data import Placement
 from ilp_planner.problem.result import make_result
 from ilp_planner.problem.variations import first_goal_only, with_objective
-from ilp_planner.solver.bound.prover import Prover
+from ilp_planner.solver.bound.bounder import Bounder, Proof
+from ilp_planner.solver.bound.cp_sat import CpSatBound
 from ilp_planner.solver.improve.improver import Improver
-from ilp_planner.solver.parameters import SearchParameters, SolverParameters, WorkRates
 from ilp_planner.solver.progress import ProgressLog
 from ilp_planner.solver.search import check, find_plan
+from ilp_planner.solver.stage import Stage
 from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import Deadline, StoppingRule
 from tests.support.problems import GIB, option, problem
-from tests.support.stopping import EXACT, solve_with_work
+from tests.support.stopping import EXACT, solve_with_work, tuned
 
 
 def tight(tables=40, ranks=8, seed=0):
@@ -78,34 +80,14 @@ def test_no_second_search_is_set_up_after_the_deadline(monkeypatch):
     found, late = find_plan(given, first), Search(StoppingRule(20, Deadline(0)))
     monkeypatch.delattr("ilp_planner.solver.search.Instance")
     path = with_objective(given, minimize="critical_path")
-    result = check(find_plan(path, late, [found.plan], easier_bound=found.bound), late)
-    assert (result.lower_bound_ms, result.reproducible) == (found.bound, False)
+    result = check(find_plan(path, late, [found.plan]), late)
+    assert not result.reproducible
     assert result.objective_ms <= check(found, first).critical_path_ms
-
-
-def test_time_is_kept_back_for_each_option():
-    def seconds_left(each):
-        tuning = SolverParameters(search=SearchParameters(kept_seconds_per_option=each))
-        stop = StoppingRule(0.05, Deadline(50, lambda: 0))
-        find_plan(first_goal_only(tight(40)), Search(stop, parameters=tuning))
-        return stop.deadline.seconds_left
-
-    assert seconds_left(0) - seconds_left(0.01) == pytest.approx(40 * 3 * 0.01)
-
-
-@pytest.mark.parametrize("is_untimed", [False, True])
-def test_a_wide_gap_gets_the_tree_even_with_no_work_left(is_untimed):
-    given = first_goal_only(Problem.from_arrays([[1]] * 5, [[1]] * 5, [9] * 4))
-    set_up_takes_all = StoppingRule(1, rates=WorkRates(table_set_up=1))
-    search = Search(set_up_takes_all, is_untimed=is_untimed)
-    assert find_plan(given, search).bound == pytest.approx(2, rel=0.01)
 
 
 def test_progress_reports_a_falling_cost_and_a_rising_bound():
     steps = []
-    result = solve(
-        tight(), timeout_seconds=2, objective=Objective(then=[]), on_progress=steps.append
-    )
+    result = solve(tight(), objective=Objective(then=[]), on_progress=steps.append)
     costs, bounds = [step.best for step in steps if step.best], [step.bound for step in steps]
     assert costs == sorted(costs, reverse=True) and bounds == sorted(bounds)
     assert (costs[-1], steps[-1].gap) == pytest.approx((result.objective_ms, result.gap))
@@ -113,9 +95,7 @@ def test_progress_reports_a_falling_cost_and_a_rising_bound():
 
 def test_an_easy_problem_stops_once_its_gap_is_proved():
     steps = []
-    result = solve(
-        tight(200), timeout_seconds=3600, solver=SolverOptions(gap=0.05), on_progress=steps.append
-    )
+    result = solve(tight(200), solver=SolverOptions(gap=0.05), on_progress=steps.append)
     assert result.gap <= 0.05 and len(steps) < 12
 
 
@@ -125,7 +105,7 @@ def test_free_running_mode_is_not_called_reproducible():
 
 
 def test_ctrl_c_raises_keyboard_interrupt_and_ends_the_threads(monkeypatch):
-    def prove_until_cancelled(_prover, _relaxation, _wanted, _gap, stop):
+    def prove_until_cancelled(_cp_sat, _relaxation, _wanted, _gap, stop):
         cancelled = threading.Event()
         with stop.deadline.interrupting(cancelled.set):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -133,7 +113,7 @@ def test_ctrl_c_raises_keyboard_interrupt_and_ends_the_threads(monkeypatch):
         ended.set()
         return []
 
-    monkeypatch.setattr(Prover, "run", prove_until_cancelled)
+    monkeypatch.setattr(CpSatBound, "run", prove_until_cancelled)
     ended, handler = threading.Event(), signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -176,11 +156,7 @@ def test_a_bound_above_a_valid_plans_cost_is_an_error(monkeypatch):
     ):
         make_result(given, solve(given).placements, 2.6, 0, True)
 
-    def unsound(prover, *_):
-        prover.bound = 99.0
-        return []
-
-    monkeypatch.setattr(Prover, "run", unsound)
+    monkeypatch.setattr(Bounder, "run", lambda *_: Proof(99.0))
     with pytest.raises(PlanningError, match="99, is above"):
         solve(given)
 
@@ -197,9 +173,7 @@ def test_every_kind_of_rule_holds_at_scale(goal):
         distinct_column_ranks=True,
     )
     given = dataclasses.replace(tight(300, 32), rules=rules, ranks_per_host=8)
-    result = solve(
-        given, objective=Objective(goal), timeout_seconds=8, solver=SolverOptions(gap=0.03)
-    )
+    result = solve(given, objective=Objective(goal), solver=SolverOptions(gap=0.03))
     assert result.gap <= 0.03 and result.placements[0].ranks == (3,)
 
 
@@ -230,19 +204,30 @@ def test_a_new_table_moves_nothing_even_with_no_work_for_the_later_goal():
     ]
     gentle = Objective(then=["moved_bytes"], tolerance=0.05)
     grown = dataclasses.replace(bare, tables=(*old, bare.tables[-1]), objective=gentle)
-    none_later = SolverParameters(SearchParameters(named_later_goals_share=0))
-    result = solve_with_work(grown, 12, SolverOptions(), parameters=none_later)
+    with tuned(later_goals_share=0):
+        result = solve_with_work(grown, 12, SolverOptions())
     assert (result.moved_bytes, result.objective_ms) == (0, 29)
 
 
-@pytest.mark.parametrize(
-    ("then", "option_work", "breaks_ties"),
-    [(None, 0, True), (None, 1, False), (["critical_path"], 1, True)],
-)
-def test_a_tie_break_is_not_set_up_if_that_takes_all_its_work(then, option_work, breaks_ties):
-    tables = {name: [option(ms=2, hbm=1), option(ms=1, hbm=2)] for name in "abc"}
-    given = problem(tables, objective=Objective(then=then))
-    search = Search(StoppingRule(20, rates=WorkRates(option_set_up=option_work)))
-    result = check(find_plan(given, search), search)
-    assert result.objective_ms == 2
-    assert any(step.phase == "breaking ties" for step in result.history) == breaks_ties
+def test_the_plan_repeats_whichever_thread_is_first(monkeypatch):
+    def plan_with_late(job):
+        run = job.run
+        with monkeypatch.context() as patch:
+            patch.setattr(job, "run", lambda *given: time.sleep(0.02) or run(*given))
+            return solve_with_work(tight(), 0.4).placements
+
+    assert plan_with_late(Bounder) == plan_with_late(Improver)
+
+
+def test_a_timeout_changes_no_work_and_the_options_set_it(monkeypatch):
+    works, search = [], Stage.search
+
+    def noting_work(stage, gap, stop, **others):
+        works.append(stop.work)
+        search(stage, gap, stop, **others)
+
+    monkeypatch.setattr(Stage, "search", noting_work)
+    given = first_goal_only(problem({"a": [option()]}))
+    for settings in ({}, {"timeout_seconds": 1000}, {"solver": SolverOptions(work=7)}):
+        solve(given, **settings)
+    assert works[0] == works[1] != works[2] == 7

@@ -17,7 +17,6 @@ from ilp_planner import (
     PlacementRules,
     Problem,
     Run,
-    SolverOptions,
     Table,
     load_problem,
     load_profile,
@@ -34,10 +33,8 @@ from ilp_planner.solver.improve.rank_order import busiest_first
 from ilp_planner.solver.model.run import solve_model
 from ilp_planner.solver.model.scope import ModelScope
 from ilp_planner.solver.packing import Packing
-from ilp_planner.solver.parameters import ModelParameters
 from ilp_planner.solver.progress import ProgressLog
 from ilp_planner.solver.search import check, find_plan
-from ilp_planner.solver.stage import Stage
 from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import brute_force, instance_of, random_problem, valid_plans, with_steps
@@ -82,11 +79,11 @@ def test_no_bound_is_above_the_optimum_and_no_optimal_option_is_ruled_out():
     for problem, plans in timed(range(600, 720)):
         best = min(plans, key=lambda plan: PlanLoads(problem, plan).value(STEP_TIME))
         cost, instance = PlanLoads(problem, best).value(STEP_TIME), instance_of(problem, [best])
-        usable = relax(instance, StoppingRule(1)).worth_having(instance, cost)
+        usable = relax(instance, StoppingRule(1)).usable_up_to(instance, cost)
         assert all(usable[o] for o, _ in instance.to_choices(best))
         placed = np.array([rng.random() < 0.5 for _ in usable])
         scope = ModelScope(usable, placed, cost * 2 + 1)
-        bound = solve_model(instance, scope, ModelParameters(), StoppingRule(0.2)).bound
+        bound = solve_model(instance, scope, StoppingRule(0.2)).bound
         assert bound <= cost * (1 + 1e-12)
 
 
@@ -119,34 +116,6 @@ def test_on_one_host_row_wise_stands_for_table_row_wise():
     offered = {option.sharding_type for table in problem.tables for option in table.options}
     searched = {option.priced.sharding_type for option in instance_of(problem, []).options}
     assert "table_row_wise" in offered - searched and "row_wise" in searched
-
-
-def test_a_search_ends_at_a_stall_unless_a_narrower_gap_is_asked_for(monkeypatch):
-    def idle_round(stage, gap, target, work, stop):
-        stop.count(work)
-
-    monkeypatch.setattr(Stage, "_run_round", idle_round)
-    monkeypatch.setattr(Stage, "gap", 0.05)
-    done = {}
-    for gap in (0.001, 0):
-        search = Search(StoppingRule(10), SolverOptions(gap=gap))
-        assert check(find_plan(demo_problem(), search), search).status == "budget"
-        done[gap] = search.stop.work_done
-    assert 1 < done[0.001] < 7 and done[0] >= 10
-
-
-def test_no_second_round_is_run_for_the_last_digits_of_a_step(monkeypatch):
-    gaps, run_round = [], Stage._run_round
-
-    def noting_gap(stage, *arguments):
-        if stage.instance.goal is STEP_TIME:
-            gaps.append(stage.gap)
-        run_round(stage, *arguments)
-
-    monkeypatch.setattr(Stage, "_run_round", noting_gap)
-    search = Search(StoppingRule(10))
-    assert 0 < check(find_plan(demo_problem(), search), search).gap <= 0.01
-    assert gaps and all(gap > 0.01 for gap in gaps[1:])
 
 
 @pytest.mark.parametrize("then", [None, ["max_rank"]])

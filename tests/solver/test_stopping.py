@@ -1,7 +1,6 @@
 import pytest
 
-from ilp_planner.solver.parameters import Patience
-from ilp_planner.solver.stopping import Deadline, StoppingRule
+from ilp_planner.solver.stopping import Deadline, Stall, StoppingRule
 
 
 class Clock:
@@ -46,14 +45,21 @@ def test_cancelling_interrupts_only_the_step_that_is_running():
     assert interrupted == ["running"] and deadline.has_passed()
 
 
-def test_no_round_is_begun_that_would_be_too_slow_even_if_it_closed_the_gap():
-    patience = Patience(least_gap=0.001, least_rate=0.03, wide_gap=0.06, wide_share=1.0)
-    assert patience.is_futile(gap=0.003, now=5, next_round=3, work=10)
-    assert not patience.is_futile(gap=0.003, now=5, next_round=0.5, work=10)
-    assert not patience.is_futile(gap=0.003, now=0.4, next_round=3, work=10)
+def work_until_stall(asked_gap, gaps):
+    stop = StoppingRule(len(gaps))
+    stall = Stall(asked_gap, stop)
+    for gap in gaps:
+        if stall.is_reached(gap):
+            break
+        stop.count(1)
+    return stop.work_done
 
 
-@pytest.mark.parametrize(("last_round", "is_over"), [(2, False), (3, True)])
-def test_one_long_round_without_a_gain_ends_a_search(last_round, is_over):
-    patience = Patience(0.001, 0.03, 0.04, 1.0, long_share=0.25)
-    assert patience.is_over([(3, 0.03), (4, 0.01), (4 + last_round, 0.01)], work=10) == is_over
+def test_the_wider_a_gap_the_longer_it_may_stay_as_it_is():
+    narrow, wider, wide = (work_until_stall(0.001, [gap] * 100) for gap in (0.002, 0.01, 0.5))
+    assert 0 < narrow < wider < wide == 100
+
+
+def test_no_search_stalls_while_its_gap_narrows_or_if_a_gap_of_0_is_asked_for():
+    assert work_until_stall(0.001, [0.1 * 0.8**n for n in range(15)]) == 15
+    assert work_until_stall(0, [1e-6] * 100) == 100

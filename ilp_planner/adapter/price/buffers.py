@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ilp_planner.adapter import compat, runtime
-from ilp_planner.adapter.price.cost_model import CostModel, Quote
-from ilp_planner.adapter.price.variants import Variant
+from ilp_planner.adapter.price.cost_model import Adjusted, CostModel
 from ilp_planner.adapter.read.model import Memory, Model, ModelTable
 from ilp_planner.adapter.read.reserved import Reserved
 from ilp_planner.problem import shard_ids
@@ -190,25 +189,14 @@ def step_of(table: ModelTable, model: Model) -> TableStep:
     return TableStep(table, compat.host_size(model.topology), model.topology.compute_device)
 
 
-@dataclass(frozen=True)
-class BufferedCosts:
-    """The cost model that adds a step's buffers to the memory of another one's shards."""
-
-    estimators: CostModel
-    model: Model
-
-    def price(self, table: ModelTable, variants: Sequence[Variant]) -> Quote:
-        quote, step = self.estimators.price(table, variants), step_of(table, self.model)
-        return Quote(list(map(step.with_buffers, quote.options)), quote.shards_priced)
-
-    def price_key(self, table: ModelTable) -> Hashable:
-        facts = table.facts
-        flags = facts.variable_batches, facts.collection_has_mean
-        return self.estimators.price_key(table), table.demand, table.exchange, flags
-
-    def shards_to_price(self, variant: Variant) -> int:
-        return self.estimators.shards_to_price(variant)
-
-
 def with_buffers(estimators: CostModel, model: Model) -> CostModel:
-    return estimators if model.memory == Memory.KEPT else BufferedCosts(estimators, model)
+    """Returns the cost model that adds a step's buffers to the memory of each shard."""
+
+    def adjust(table: ModelTable, options: list[Option]) -> list[Option]:
+        return list(map(step_of(table, model).with_buffers, options))
+
+    def key(table: ModelTable) -> Hashable:
+        facts = table.facts
+        return table.demand, table.exchange, facts.variable_batches, facts.collection_has_mean
+
+    return estimators if model.memory == Memory.KEPT else Adjusted(estimators, adjust, key)

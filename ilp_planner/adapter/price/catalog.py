@@ -11,16 +11,18 @@ from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.avoided import Avoided, avoided_among
 from ilp_planner.adapter.price.buffers import own_batch_bytes, step_of
 from ilp_planner.adapter.price.cost_model import CostModel
-from ilp_planner.adapter.price.profiled import ProfiledCosts
+from ilp_planner.adapter.price.layers import layered
 from ilp_planner.adapter.price.variants import Variant, offered_variants, with_cache_factor
 from ilp_planner.adapter.read.hardware import bandwidths_of
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.adapter.table_settings import CACHE_RESERVED_MEMORY, CACHE_SETS, settings_of
+from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.problem.conditions import Conditions
 from ilp_planner.problem.data import OTHER_PATHS, Capacity, Option, Problem, Table
 from ilp_planner.problem.diff import Shardings, TableSharding
 from ilp_planner.problem.rules.placement import PlacementRules
 from ilp_planner.problem.settings import Objective
+from ilp_planner.problem.step import StepModel
 
 CheckTime = Callable[[], None]
 """Is called before each table is priced, and raises if there is no time left."""
@@ -61,22 +63,27 @@ class Catalog:
     """A model with priced options.
 
     Attributes:
-        shards_priced: The effort that all of its quotes took.
+        step_model: The profile's part of a step that no option carries, if there is a profile.
         covers: The options that it has, in words.
     """
 
     model: Model
     cost_model: CostModel
     entries: tuple[Entry, ...]
-    shards_priced: int = 0
+    step_model: StepModel | None = None
     covers: tuple[str, ...] = ("the enumerator's options that the runtime can train",)
 
 
 def price_offers(
-    model: Model, cost_model: CostModel, check_time: CheckTime | None = None
+    model: Model,
+    estimators: CostModel,
+    profile: MachineProfile | None = None,
+    check_time: CheckTime | None = None,
 ) -> Catalog:
     """Prices every offer. The time is not checked if a user's enumerator has done that work."""
-    empty = Catalog(model, cost_model, tuple(Entry(t, notes=t.notes) for t in model.tables))
+    cost_model, step_model = layered(estimators, model, profile)
+    entries = tuple(Entry(table, notes=table.notes) for table in model.tables)
+    empty = Catalog(model, cost_model, entries, step_model)
     check_time = None if model.offers_are_priced else check_time
     return extend(empty, lambda entry: offered_variants(model, entry.table), check_time)
 
@@ -90,7 +97,7 @@ def extend(
 
     Equal tables are priced once, and share one tuple of options if the runtime treats them alike.
     """
-    device, shards_priced = catalog.model.device, catalog.shards_priced
+    device = catalog.model.device
     priced: dict[Hashable, list[Option]] = {}
     shared: dict[int, tuple[Option, ...]] = {}
     entries = []
@@ -107,9 +114,7 @@ def extend(
         ]
         key = catalog.cost_model.price_key(table), tuple(asked)
         if (prices := priced.get(key)) is None:
-            quote = catalog.cost_model.price(table, variants)
-            prices = priced[key] = quote.options
-            shards_priced += quote.shards_priced
+            prices = priced[key] = catalog.cost_model.price(table, variants)
         pairs = [
             (v, _vet(table, option, device)) for v, option in zip(variants, prices, strict=True)
         ]
@@ -128,7 +133,7 @@ def extend(
                 avoided=entry.avoided or avoided_among(catalog.model, table, options),
             )
         )
-    return replace(catalog, entries=tuple(entries), shards_priced=shards_priced)
+    return replace(catalog, entries=tuple(entries))
 
 
 def _vet(table: ModelTable, option: Option, device: str) -> Option | str:
@@ -148,7 +153,7 @@ def to_problem(
 
     `others` are fields of the problem that a catalog does not know.
     """
-    model, costs = catalog.model, catalog.cost_model
+    model = catalog.model
     host = compat.host_size(model.topology)
     towers, order = runtime.tower_rules(model.tables)
     hosts = model.topology.world_size // host
@@ -176,7 +181,7 @@ def to_problem(
         dense_parameters=model.dense_parameters,
         dense_bytes=model.dense_bytes,
         search_space=covers,
-        step_model=costs.pricer.model if isinstance(costs, ProfiledCosts) else None,
+        step_model=catalog.step_model,
         **fields,
     )
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from torchrec.distributed.planner.types import Shard, ShardingOption
 
 from ilp_planner.adapter import compat, runtime
-from ilp_planner.adapter.price.cost_model import Quote
 from ilp_planner.adapter.price.storage import corrected_storage, line_bytes, with_side_buffers
 from ilp_planner.adapter.price.variants import (
     CACHING_KERNELS,
@@ -39,13 +38,12 @@ class EnumeratorEstimators:
     def shards_to_price(self, variant: Variant) -> int:
         return _shard_count(variant.split)
 
-    def price(self, table: ModelTable, variants: Sequence[Variant]) -> Quote:
+    def price(self, table: ModelTable, variants: Sequence[Variant]) -> list[Option]:
         variants = [self._with_stated_factor(table, variant) for variant in variants]
         offers = [v.offer if v.is_priced else self._unpriced_offer(v) for v in variants]
         if unpriced := [o for o, v in zip(offers, variants, strict=True) if not v.is_priced]:
             self.model.enumerator.populate_estimates(unpriced)
-        options = [self._option(table, o, [(1, shard) for shard in o.shards]) for o in offers]
-        return Quote(options, sum(len(offer.shards) for offer in offers))
+        return [self._option(table, o, [(1, shard) for shard in o.shards]) for o in offers]
 
     def _with_stated_factor(self, table: ModelTable, variant: Variant) -> Variant:
         params = variant.offer.cache_params
@@ -58,8 +56,8 @@ class EnumeratorEstimators:
     def _unpriced_offer(self, variant: Variant) -> ShardingOption:
         offer = with_cache_factor(variant.offer, variant.cache_factor)
         runs = tuple(Run(*run) for run in variant.split)
-        outline = Option(offer.sharding_type, "", LAYOUT_OF_TYPE[offer.sharding_type], runs)
-        boxes = shard_boxes(outline, compat.host_size(self.model.topology))
+        unpriced = Option(offer.sharding_type, "", LAYOUT_OF_TYPE[offer.sharding_type], runs)
+        boxes = shard_boxes(unpriced, compat.host_size(self.model.topology))
         offer.shards = [Shard(size, offset) for size, offset in boxes]
         return offer
 
@@ -134,7 +132,7 @@ class DefaultEstimators(EnumeratorEstimators):
     def shards_to_price(self, variant: Variant) -> int:
         return len(variant.split)
 
-    def price(self, table: ModelTable, variants: Sequence[Variant]) -> Quote:
+    def price(self, table: ModelTable, variants: Sequence[Variant]) -> list[Option]:
         variants = [self._with_stated_factor(table, variant) for variant in variants]
         keys = [
             (
@@ -153,11 +151,10 @@ class DefaultEstimators(EnumeratorEstimators):
             by_size = {tuple(shard.size): shard for shard in offer.shards}
             shards = [(count, by_size[rows, columns]) for count, rows, columns in firsts[key].split]
             priced[key] = self._option(table, offer, shards)
-        options = [
+        return [
             _typed_as(variant.offer.sharding_type, priced[key])
             for key, variant in zip(keys, variants, strict=True)
         ]
-        return Quote(options, sum(len(offer.shards) for offer in offers.values()))
 
     def _unpriced_offer(self, variant: Variant) -> ShardingOption:
         offer = with_cache_factor(variant.offer, variant.cache_factor)

@@ -62,9 +62,9 @@ def price_shardings(
         for path in (table.facts.path, *table.facts.other_paths)
     }
     faults = [f"the model has no table {'.'.join(key)}" for key in shardings if key not in keys]
-    misfits = [_misfit(t, shardings.get(t.facts.key), problem) for t in catalog.model.tables]
-    if any(misfits):
-        return PricedPlan(problem, None, faults + [misfit for misfit in misfits if misfit])
+    mismatches = [_mismatch(t, shardings.get(t.facts.key), problem) for t in catalog.model.tables]
+    if any(mismatches):
+        return PricedPlan(problem, None, faults + [mismatch for mismatch in mismatches if mismatch])
     tables, plan = [], []
     for entry, table in zip(catalog.entries, problem.tables, strict=True):
         sharding = shardings[entry.table.facts.key]
@@ -72,7 +72,7 @@ def price_shardings(
         if entry.avoided and (failure := entry.avoided.kernels.get(option.kernel)):
             reasons.append(failure)
         faults += [f"table {table.full_name}: {reason}" for reason in reasons]
-        same = [i for i, known in enumerate(table.options) if _outline(known) == _outline(option)]
+        same = [i for i, known in enumerate(table.options) if _identity(known) == _identity(option)]
         ranks = sharding.ranks or tuple(range(len(problem.ranks)))
         plan.append(Placement(same[0] if same else len(table.options), ranks))
         tables.append(
@@ -113,11 +113,11 @@ def with_changes_of_training(rating: Rating, model: Model, problem: Problem, pla
     return dataclasses.replace(rating, changes_training=tuple(names))
 
 
-def _outline(option: Option) -> tuple[object, ...]:
+def _identity(option: Option) -> tuple[object, ...]:
     return option.sharding_type, option.kernel, option.runs, option.cache_factor
 
 
-def _misfit(table: ModelTable, sharding: TableSharding | None, problem: Problem) -> str | None:
+def _mismatch(table: ModelTable, sharding: TableSharding | None, problem: Problem) -> str | None:
     name, shape, world = table.facts.full_name, tuple(table.facts.weight.shape), len(problem.ranks)
     if sharding is None:
         return f"table {name} is not in the plan"
@@ -149,7 +149,7 @@ def _price(
         rows, dim = table.facts.weight.shape
         split = ((len(sharding.ranks) or len(problem.ranks), rows, dim),)
     factor = sharding.cache_factor if kernel in CACHING_KERNELS else None
-    (option,) = catalog.cost_model.price(table, [Variant(offer, split, factor)]).options
+    (option,) = catalog.cost_model.price(table, [Variant(offer, split, factor)])
     offsets = tuple(tuple(offset) for _, offset in shard_boxes(option, problem.ranks_per_host))
     if kind != "data_parallel" and offsets != sharding.offsets:
         reasons.append(f"its shards do not tile it as {kind} does")

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from ilp_planner.adapter import compat
-from ilp_planner.adapter.price.cost_model import CostModel, Quote
+from ilp_planner.adapter.price.cost_model import CostModel
 from ilp_planner.adapter.price.estimators import DefaultEstimators, EnumeratorEstimators
 from ilp_planner.adapter.price.storage import CACHED, held_bytes, line_bytes
 from ilp_planner.adapter.price.variants import Split, Variant
@@ -40,20 +40,19 @@ class LikeTables:
     def shards_to_price(self, variant: Variant) -> int:
         return self.estimators.shards_to_price(variant)
 
-    def price(self, table: ModelTable, variants: Sequence[Variant]) -> Quote:
+    def price(self, table: ModelTable, variants: Sequence[Variant]) -> list[Option]:
         if not _follows_patterns(table):
             return self.estimators.price(table, variants)
         patterns = self.patterns.setdefault(self.estimators.key_without_rows(table), {})
         keys = list(map(_key, variants))
         new = {n: variants[n] for n, key in enumerate(keys) if key not in patterns}
-        quote = self.estimators.price(table, list(new.values()))
-        priced, shards = dict(zip(new, quote.options, strict=True)), quote.shards_priced
+        priced = dict(zip(new, self.estimators.price(table, list(new.values())), strict=True))
         for n, key in enumerate(keys):
             if n not in priced:
                 priced[n] = self._like(patterns[key], table, variants[n].split)
             elif key is not None:
                 patterns[key] = priced[n]
-        return Quote([priced[n] for n in range(len(variants))], shards)
+        return [priced[n] for n in range(len(variants))]
 
     def _like(self, option: Option, table: ModelTable, split: Split) -> Option:
         device, runs = self.estimators.model.topology.compute_device, []

@@ -16,7 +16,7 @@ from ilp_planner.adapter.read.exchange import LEAST_BALANCING_WIDTH, LEAST_WIDTH
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
 from ilp_planner.problem.data import Plan, Problem, choices_of
-from ilp_planner.problem.goals import MAX_RANK, STEP_TIME
+from ilp_planner.problem.goals import CRITICAL_PATH, MAX_RANK, STEP_TIME
 from ilp_planner.problem.settings import Objective
 
 Factors = Mapping[TableKey, Collection[float]]
@@ -35,14 +35,14 @@ def _may_shrink(entry: Entry, offer: ShardingOption, objective: Objective) -> bo
     """Whether the objective would notice the cost of a cache that is smaller than the default.
 
     Under the prefetch pipeline, only prefetch time tells a small cache from a large one.
-    That time is zero without statistics, and the critical path leaves it out. A profile always
-    prices a cache's misses.
+    That time is zero without statistics, and TorchRec's critical path leaves it out. A profile
+    always prices a cache's misses.
     """
     params = offer.cache_params
     if not entry.table.cache.is_prefetched or objective.minimize == STEP_TIME.name:
         return True
-    counted = objective.minimize == MAX_RANK.name and objective.tolerance == 0
-    return bool(params and params.stats) and counted
+    is_counted = objective.minimize == (CRITICAL_PATH if objective.prefetch else MAX_RANK).name
+    return bool(params and params.stats) and is_counted and objective.tolerance == 0
 
 
 def legal_widths(table: TableFacts) -> list[int]:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from ilp_planner.adapter import compat, runtime
-from ilp_planner.adapter.price.cost_model import CostModel, Quote
+from ilp_planner.adapter.price.cost_model import CostModel
 from ilp_planner.adapter.price.variants import Variant, with_cache_factor
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.problem import shard_ids
@@ -32,7 +32,7 @@ class TrafficCosts:
     def shards_to_price(self, variant: Variant) -> int:
         return self.estimators.shards_to_price(variant)
 
-    def price(self, table: ModelTable, variants: Sequence[Variant]) -> Quote:
+    def price(self, table: ModelTable, variants: Sequence[Variant]) -> list[Option]:
         plain = self.estimators.price(table, variants)
         lengths = [length for length in variants[0].offer.input_lengths if length]
         if not (lengths and self._changes_prices(table)):
@@ -41,13 +41,9 @@ class TrafficCosts:
         scale = max(1, 1 / min(lengths))
         low = plain if scale == 1 else self._scaled(table, variants, scale)
         high = self._scaled(table, variants, 2 * scale)
-        options = [
-            self._option(table, *three, scale)
-            for three in zip(plain.options, low.options, high.options, strict=True)
-        ]
-        return Quote(options, plain.shards_priced * (2 if low is plain else 3))
+        return [self._option(table, *three, scale) for three in zip(plain, low, high, strict=True)]
 
-    def _scaled(self, table: ModelTable, variants: Sequence[Variant], scale: float) -> Quote:
+    def _scaled(self, table: ModelTable, variants: Sequence[Variant], scale: float) -> list[Option]:
         def scaled(variant: Variant) -> Variant:
             offer = with_cache_factor(variant.offer, None)
             offer.input_lengths = [length * scale for length in offer.input_lengths]

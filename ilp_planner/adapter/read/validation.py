@@ -12,9 +12,6 @@ from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.tables import Constraints, TableFacts, TableKey
 from ilp_planner.problem.data import check_size
 from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
-from ilp_planner.problem.goals import CRITICAL_PATH
-from ilp_planner.problem.result import PlanResult
-from ilp_planner.problem.settings import NOTABLE_WAIT
 from ilp_planner.problem.step import Demand
 from ilp_planner.problem.validation import require_number, require_whole
 from ilp_planner.problem.wording import format_list, suggest
@@ -169,21 +166,6 @@ def warn_of_other_pooling(demands: Mapping[str, Demand]) -> None:
         _warn(
             f"The plan follows the constraints' ids a sample, which are far from the traffic's for "
             f"{format_list(unlike)}. Correct the constraints' pooling_factors."
-        )
-
-
-def warn_of_critical_path(result: PlanResult) -> None:
-    """With a profile, neither estimate is the guide to a step any more."""
-    if result.step_ms is None and result.critical_path_ms > (1 + NOTABLE_WAIT) * result.max_rank_ms:
-        advice = (
-            "It is already the goal, so expect steps nearer to it than to max_rank."
-            if result.goal == CRITICAL_PATH.name
-            else "If ranks wait for each other at every collective, plan with "
-            "objective=Objective(minimize='critical_path')."
-        )
-        _warn(
-            f"This plan's critical path ({result.critical_path_ms:.2f} ms) is more than "
-            f"{NOTABLE_WAIT:.0%} above its max_rank ({result.max_rank_ms:.2f} ms). {advice}"
         )
 
 

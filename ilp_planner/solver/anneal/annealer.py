@@ -53,21 +53,21 @@ class Annealer:
     def cool(
         self,
         packing: Packing,
-        regret: Floats,
+        reduced_costs: Floats,
         enough: float,
         rng: random.Random,
         stop: StoppingRule,
     ) -> Packing | None:
         """Returns the cheapest feasible packing that it meets. The given one may be infeasible.
 
-        It prefers options with a low reduced cost, `regret`. It uses all of the work, unless it
-        gets below a cost of `enough`.
+        It prefers options with low `reduced_costs`. It uses all of the work, unless it gets
+        below a cost of `enough`.
         """
         instance, rates = self._instance, stop.rates
         cost, tables = packing.cost(), len(packing.option)
         if not (cost > 0 and self.free_tables(packing)) or stop.is_met():
             return None
-        run = self._translator.start(packing, regret, cost)
+        run = self._translator.start(packing, reduced_costs, cost)
         state, each = run.state.c, stop.work_left / _LEVELS
         stop.count(rates.annealing_table * tables)
         stop.count_array_calls(60, instance.rows.size)

@@ -78,15 +78,15 @@ class Translator:
         keeps_host = option.one_host and instance.host < instance.world
         return not (keeps_host or option.distinct) or option.priced.shard_count == 1
 
-    def start(self, packing: Packing, regret: Floats, cost: float) -> AnnealingRun:
+    def start(self, packing: Packing, reduced_costs: Floats, cost: float) -> AnnealingRun:
         """Sets up a run, which measures costs as shares of `cost`.
 
-        `regret` has each option's reduced cost, and an infinite one rules the option out.
+        `reduced_costs` has each option's reduced cost, and an infinite one rules the option out.
         """
         instance, tables = self._instance, self.free_tables(packing)
         groups, options = self._groups[tables], packing.option[tables]
-        usable = np.flatnonzero(self._usable(packing, regret))
-        choices = usable[np.lexsort((regret[usable], instance.option_groups[usable]))]
+        usable = np.flatnonzero(self._usable(packing, reduced_costs))
+        choices = usable[np.lexsort((reduced_costs[usable], instance.option_groups[usable]))]
         firsts = np.searchsorted(
             instance.option_groups[choices], np.arange(len(instance.groups) + 1)
         )
@@ -134,9 +134,9 @@ class Translator:
             ]
         return np.flatnonzero(is_free)
 
-    def _usable(self, packing: Packing, regret: Floats) -> Mask:
+    def _usable(self, packing: Packing, reduced_costs: Floats) -> Mask:
         """Marks the options to draw from. All agree with the packing, and so with each other."""
-        usable, values = regret < np.inf, packing.ties.values
+        usable, values = reduced_costs < np.inf, packing.ties.values
         usable[packing.option] = True
         for o, option in self._tied:
             usable[o] &= all(values[pair] for pair in option.agrees)

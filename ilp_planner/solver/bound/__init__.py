@@ -1,1 +1,1 @@
-"""Proves how low the goal can be: by a linear relaxation, a tree of those, and then CP-SAT."""
+"""Proves how low the goal can be: by branch and bound on an LP, then exhaustively or by CP-SAT."""

@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable
 
 from ilp_planner.problem.arrays import Mask
-from ilp_planner.solver.bound.question import Question
+from ilp_planner.solver.bound.decision import DecisionProblem
 from ilp_planner.solver.bound.relaxation import Relaxation
 from ilp_planner.solver.compiled.library import library
-from ilp_planner.solver.instance import Instance
+from ilp_planner.solver.instance import LEAST_GAP, Instance
 from ilp_planner.solver.options import PartialPlan
 from ilp_planner.solver.stopping import StoppingRule
 
@@ -24,9 +24,6 @@ but not so far that the next search would only repeat the last."""
 _EASY_WORK, _EASY_GROWTH = 0.015, 3
 """A search is easy if it ends within this work, or within so many times the last one's. While the
 work grows that slowly, a longer step saves searches."""
-_GAP_SHARE = 0.25
-"""An incumbent lowers the cutoff to this share of the allowed gap below its cost. That prunes the
-plans which tie with it, and still proves a bound well within the gap."""
 _CALL_WORK = 0.005
 """The work in one call of the C code. The stopping rule is heeded between calls."""
 
@@ -41,7 +38,7 @@ class Exhaustive:
 
     def __init__(self, instance: Instance) -> None:
         self._instance, self._library = instance, library()
-        self._question: Question | None = None
+        self._decision: DecisionProblem | None = None
         self._step, self._easy_work, self.bound = _FIRST_STEP, _EASY_WORK, 0.0
         is_small = max(len(instance.group_of), instance.world) <= _MOST_SIZE
         is_small &= 2 * len(instance.loads) <= self._library.MOST_LOADS
@@ -50,42 +47,41 @@ class Exhaustive:
 
     def run(
         self,
-        worth_having: Callable[[float], Mask],
+        usable_up_to: Callable[[float], Mask],
         relaxation: Relaxation,
-        wanted: float,
-        gap: float,
+        incumbent_cost: float,
         stop: StoppingRule,
     ) -> PartialPlan | None:
-        """Raises the bound towards `wanted`, and returns the incumbent, if it meets one."""
-        instance, found = self._instance, None
+        """Raises the bound towards the incumbent's cost, and returns any better plan it meets."""
+        instance, found, wanted = self._instance, None, incumbent_cost * (1 - LEAST_GAP / 2)
         while self.can_gain and self.bound < wanted and not stop.is_met():
-            question, most = self._question, min(wanted, self.bound + wanted * self._step)
-            if question is None or question.cost <= self.bound:
-                usable = worth_having(most)
+            decision, most = self._decision, min(wanted, self.bound + wanted * self._step)
+            if decision is None or decision.cost <= self.bound:
+                usable = usable_up_to(most)
                 stop.count(stop.rates.least_step + stop.rates.option_set_up * usable.sum())
                 if not instance.covers_all(usable):
                     self.bound = most
                     continue
-                question = self._question = Question(instance, usable, relaxation, most)
-                question.branches.share_wanted = 1 - gap * _GAP_SHARE
-            question.lower_to(most)
-            is_answered, found = self._search(question, stop), question.found()
+                decision = self._decision = DecisionProblem(instance, usable, relaxation, most)
+                decision.branches.share_wanted = 1 - LEAST_GAP / 2
+            decision.lower_to(most)
+            is_answered, found = self._search(decision, stop), decision.found()
             if is_answered:
                 # It proves nothing new only if the relaxation has a plan at the bound.
-                self._question, self.can_gain = None, question.cost > self.bound
-                self.bound = max(self.bound, question.cost)
+                self._decision, self.can_gain = None, decision.cost > self.bound
+                self.bound = max(self.bound, decision.cost)
                 if found:
                     break
-            work = question.branches.touched * stop.rates.branching_load
+            work = decision.branches.touched * stop.rates.branching_load
             is_easy = is_answered and work < self._easy_work
             if is_answered:
                 self._easy_work = max(_EASY_WORK, work * _EASY_GROWTH)
             self._step = max(self._step * (2 if is_easy else 0.5), _LEAST_STEP)
         return found
 
-    def _search(self, question: Question, stop: StoppingRule) -> bool:
+    def _search(self, decision: DecisionProblem, stop: StoppingRule) -> bool:
         """Returns whether the search ended before the stopping rule was met."""
-        branches, rate = question.branches, stop.rates.branching_load
+        branches, rate = decision.branches, stop.rates.branching_load
         while not stop.is_met():
             before = branches.touched
             branches.until = before + math.ceil(_CALL_WORK / rate)

@@ -21,23 +21,25 @@ _MOST_REPAIRS = 3
 class Relaxation:
     """A weight for each load, and what follows from those weights.
 
-    Whatever the weights are, a plan costs at least `bound` plus the `regret` of each table's
+    Whatever the weights are, a plan costs at least `bound` plus the `reduced_costs` of each table's
     option. So a wrong answer from the LP solver would weaken the bound, and never falsify it.
 
     Attributes:
         weights: What one unit of each load costs, in the goal's unit. These are the dual values.
-        regret: How much more each option costs, at those weights, than the best of its group.
+        reduced_costs: How much more each option costs at those weights than its group's best.
         counts: How many tables take each option in the relaxation.
     """
 
     weights: Floats
-    regret: Floats
+    reduced_costs: Floats
     bound: float
     counts: Floats
 
-    def worth_having(self, instance: Instance, cutoff: float) -> Mask:
+    def usable_up_to(self, instance: Instance, cutoff: float) -> Mask:
         """Marks the options that can be part of a plan that costs at most `cutoff`."""
-        return np.maximum(self.bound + self.regret, instance.least_cost) <= cutoff * (1 + ROUNDING)
+        return np.maximum(self.bound + self.reduced_costs, instance.least_cost) <= cutoff * (
+            1 + ROUNDING
+        )
 
 
 def relax(
@@ -101,7 +103,7 @@ def relax(
     return _from_weights(instance, weights, credit, taken, usable)
 
 
-def without_misfits(
+def without_oversized(
     instance: Instance, stop: StoppingRule, relaxation: Relaxation, fill: float
 ) -> Relaxation:
     """Solves it again without the pieces that do not fit beside what it puts on every rank.
@@ -111,7 +113,9 @@ def without_misfits(
     for _ in range(_MOST_REPAIRS):
         base = (instance.base * relaxation.counts[:, None]).sum(axis=0)
         free = np.maximum(instance.room.max(axis=1) - base, 1e-100)
-        size = np.where(relaxation.regret < np.inf, (instance.largest / free).max(axis=1), np.inf)
+        size = np.where(
+            relaxation.reduced_costs < np.inf, (instance.largest / free).max(axis=1), np.inf
+        )
         fits = size <= np.maximum(1, instance.least_by_group(size)[instance.option_groups])
         if fits[relaxation.counts > 0].all() or not (again := relax(instance, stop, fits, fill)):
             break

@@ -10,7 +10,7 @@ from ortools.linear_solver import linear_solver_pb2, pywraplp
 
 from ilp_planner.problem.arrays import Floats, Ints, Mask
 from ilp_planner.solver.instance import ROUNDING
-from ilp_planner.solver.parameters import TreeParameters
+from ilp_planner.solver.parameters import TUNING
 from ilp_planner.solver.stopping import StoppingRule
 
 _SETTINGS = (
@@ -22,6 +22,8 @@ _MOST_PIVOTS, _MOST_PIVOTS_PER_GROUP = 1000, 6
 """With sizes from bytes to GiB, a solve can cycle. Others take about two pivots for each group."""
 _EXCESS_COST = 100.0
 """Every row may be exceeded at this cost, so that a node with no plan has duals that prove it."""
+_MOST_LACKING = 1e-4
+"""No more columns are generated once all the others could save only this share of the cost."""
 _SCALE = 1e3
 """Costs are multiplied by this, so that GLOP does not take a small one for rounding."""
 
@@ -31,12 +33,12 @@ class Point:
     """A solution. Nothing within the ranges costs less than `bound`.
 
     Attributes:
-        prices: What one more of each variable adds to the bound.
+        reduced_costs: What one more of each variable adds to the bound.
     """
 
     bound: float
     values: Floats
-    prices: Floats
+    reduced_costs: Floats
 
 
 class Simplex:
@@ -49,12 +51,10 @@ class Simplex:
         high: Floats,
         groups: Ints,
         sizes: Ints,
-        tuning: TreeParameters,
     ) -> None:
         """GLOP adds the `nudges` to the cost, to break ties. The bound leaves them out."""
         self._cost, self._nudges, self._low, self._high = cost, nudges, np.zeros(len(high)), high
         self._groups, self._sizes, self._grouped = groups, sizes, slice(len(groups))
-        self._most_lacking = tuning.most_lacking
         self._solver = solver = pywraplp.Solver.CreateSolver("GLOP")
         pivots = _MOST_PIVOTS + _MOST_PIVOTS_PER_GROUP * len(sizes)
         solver.SetSolverSpecificParametersAsString(
@@ -66,15 +66,12 @@ class Simplex:
         self._variables: dict[int, pywraplp.Variable] = {}
         self._entries = self._entries_counted = 0
         held = np.ones(len(high), dtype=bool)
-        if tuning.are_many(len(groups)):
+        if len(groups) > TUNING.most_columns:
             held[self._grouped] = False
             held[self._least_of_groups(nudges, ~held[self._grouped])] = True
         self._hold(np.flatnonzero(held))
         self._excess = solver.NumVar(0, solver.infinity(), "")
-        self.price_excess(_EXCESS_COST)
-
-    def price_excess(self, cost: float) -> None:
-        self._solver.Objective().SetCoefficient(self._excess, cost * _SCALE)
+        solver.Objective().SetCoefficient(self._excess, _EXCESS_COST * _SCALE)
 
     def _hold(self, indices: Ints) -> None:
         """Gives GLOP these variables, which it did not have."""
@@ -115,20 +112,20 @@ class Simplex:
         point = None
         while solved := self._solve_held(stop):
             values, duals = solved
-            prices, credits = self._prices(duals)
-            nudged, is_open = prices + self._nudges, self._open()
+            reduced, credits = self._reduced_costs(duals)
+            nudged, is_open = reduced + self._nudges, self._open()
             if is_open.any():
                 stop.count_array_calls(40 + 2 * (len(credits) - len(self._sizes)), len(is_open))
             wanted = self._least_of_groups(nudged, is_open & (nudged[self._grouped] < 0))
             # Each group's dual falls by this, so that what is left out costs the bound no more.
             savings = np.bincount(self._groups[wanted], -nudged[wanted], len(self._sizes))
-            prices[self._grouped] += savings[self._groups]
+            reduced[self._grouped] += savings[self._groups]
             lacking = float(savings @ self._sizes)
-            bound = self._bound(prices, [*credits, lacking])
+            bound = self._bound(reduced, [*credits, lacking])
             if point and point.bound > bound:  # Solutions only get better, but bounds need not.
-                bound, prices = point.bound, point.prices
-            point = Point(bound, values, prices)
-            if lacking <= self._most_lacking or stop.deadline.has_passed():
+                bound, reduced = point.bound, point.reduced_costs
+            point = Point(bound, values, reduced)
+            if lacking <= _MOST_LACKING or stop.deadline.has_passed():
                 break
             self._hold(wanted)
         return point
@@ -156,20 +153,20 @@ class Simplex:
                 return
             self._hold(self._least_of_groups(self._nudges, is_needed))
 
-    def _prices(self, duals: Floats) -> tuple[Floats, list[float]]:
+    def _reduced_costs(self, duals: Floats) -> tuple[Floats, list[float]]:
         """Moves the rows into the cost. Each right-hand side leaves a credit."""
         by_group, by_row = duals[: len(self._sizes)], np.maximum(-duals[len(self._sizes) :], 0)
-        prices, credits = self._cost.copy(), list(-by_group * self._sizes)
-        prices[self._grouped] -= by_group[self._groups]
+        reduced, credits = self._cost.copy(), list(-by_group * self._sizes)
+        reduced[self._grouped] -= by_group[self._groups]
         for index in np.flatnonzero(by_row).tolist():
             weights, row = self._rows[index]
-            prices += weights * by_row[index]
+            reduced += weights * by_row[index]
             credits.append(row.ub() * by_row[index])
-        return prices, credits
+        return reduced, credits
 
-    def _bound(self, prices: Floats, credits: list[float]) -> float:
+    def _bound(self, reduced: Floats, credits: list[float]) -> float:
         """Any duals give a bound, so a wrong answer from GLOP would only weaken it."""
-        least = prices * np.where(prices > 0, self._low, self._high)
+        least = reduced * np.where(reduced > 0, self._low, self._high)
         doubt = ROUNDING * (np.abs(least).sum() + np.abs(credits).sum())
         return float(least.sum() - np.sum(credits) - doubt)
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Ints
-from ilp_planner.solver.bound.program import Program
+from ilp_planner.solver.bound.aggregate_lp import AggregateLp
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,9 @@ class Waste:
     shards: Ints
 
 
-def worst_waste(program: Program, takes: Floats, heights: Floats, factors: Floats) -> Waste | None:
+def worst_waste(
+    program: AggregateLp, takes: Floats, heights: Floats, factors: Floats
+) -> Waste | None:
     """Tries each pair of loads, at rates of these `factors` times the ratio of their heights."""
     instance, world = program.instance, program.instance.world
     runs = np.flatnonzero(takes[program.run_owners])
@@ -59,7 +61,7 @@ def worst_waste(program: Program, takes: Floats, heights: Floats, factors: Float
     return worst
 
 
-def add_cut(program: Program, waste: Waste) -> None:
+def add_cut(program: AggregateLp, waste: Waste) -> None:
     instance, owners, counts = program.instance, program.run_owners, program.run_counts
     before = counts.cumsum() - counts
     before -= before[np.searchsorted(owners, owners)]

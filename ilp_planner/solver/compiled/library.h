@@ -62,7 +62,7 @@ void anneal(State *s, int64_t tried_cost, int64_t until);
 
 /* ---- Branch and bound, in branches.c ---- */
 
-/* The state of one depth-first search. bound/question.py fills it in. */
+/* The state of one depth-first search. bound/decision.py fills it in. */
 typedef struct {
     /* `host` is the ranks of a host, or 1 if no piece takes a whole host. */
     int64_t ranks, host, loads, terms, tables, measures;

@@ -10,10 +10,15 @@ from ilp_planner.problem.arrays import Floats, Ints, Mask
 from ilp_planner.solver.improve.penalty import Penalty
 from ilp_planner.solver.options import GroupOption
 from ilp_planner.solver.packing import Packing, PlacedPieces
+from ilp_planner.solver.parameters import TUNING
 from ilp_planner.solver.stopping import StoppingRule
 
 _LEAST_GAIN = 1e-13
 """A smaller gain may be only floating-point rounding."""
+_BY_REDUCED_COST, _BY_EMPTINESS = 1e-3, 1e-7
+"""Ties in the penalty are broken by reduced cost, and then towards the emptier rank."""
+_MOST_OFFERS = 24
+"""Of a crowded rank's pieces and pairs of pieces, a sample of so many is offered for exchange."""
 
 
 class Moves:
@@ -23,14 +28,14 @@ class Moves:
         self,
         packing: Packing,
         penalty: Penalty,
-        regret: Floats,
+        reduced_costs: Floats,
         rng: random.Random,
         stop: StoppingRule,
     ) -> None:
-        """`regret` is how much of the cluster each option wastes. Infinity rules an option out."""
-        self.packing, self.penalty, self._regret = packing, penalty, regret
+        """`reduced_costs` say how much of the cluster each option wastes. Infinity rules it out."""
+        self.packing, self.penalty, self._reduced_costs = packing, penalty, reduced_costs
         self._instance, self._rng, self._stop = packing.instance, rng, stop
-        self._tuning, self._cells = penalty.parameters, packing.load.size
+        self._cells = packing.load.size
 
     def _scaled(self, load: Floats) -> Floats:
         """Converts pieces' loads, [d, rank in slot, ...], to the units of the penalty."""
@@ -39,9 +44,9 @@ class Moves:
             scaled[self._instance.host_load] = scaled[self._instance.host_load].sum(axis=0)
         return scaled
 
-    def _regret_weight(self) -> float:
-        """Returns the penalty that one unit of regret is worth."""
-        weight = self._tuning.regret_weight * self.penalty.knee
+    def _reduced_cost_weight(self) -> float:
+        """Returns the penalty that one unit of reduced cost is worth."""
+        weight = _BY_REDUCED_COST * self.penalty.knee
         return weight * self._instance.world / (self.penalty.aim or 1.0)
 
     def insert(self, table: int, o: int) -> bool:
@@ -68,7 +73,7 @@ class Moves:
                 free &= self._open_slots(table, option, slots)
             scaled = self._scaled(load)[:, :, None]
             added = penalty.of(excess + scaled, weight) - penalty.of(excess, weight)
-            added += np.maximum(excess, -1.0) * scaled * self._tuning.emptiness_weight
+            added += np.maximum(excess, -1.0) * scaled * _BY_EMPTINESS
             slot = int(np.where(free, added.sum(axis=(0, 1)), np.inf).argmin())
             if not free[slot]:
                 return None
@@ -94,7 +99,7 @@ class Moves:
         options = [
             o
             for o in self._instance.options_of(self._instance.group_of[table])
-            if o != but and self._regret[o] < np.inf and self.packing.agrees_with(o)
+            if o != but and self._reduced_costs[o] < np.inf and self.packing.agrees_with(o)
         ]
         if len(options) > 1:
             costs = self._estimate(options, self.packing.open_ranks(table))
@@ -114,7 +119,9 @@ class Moves:
         costs = [
             _on_best_slots(instance.options[o], r) for o, r in zip(options, added, strict=True)
         ]
-        return np.array(costs) + charged + self._regret_weight() * self._regret[options]
+        return (
+            np.array(costs) + charged + self._reduced_cost_weight() * self._reduced_costs[options]
+        )
 
     def _new_charges(self, options: Sequence[int], excess: Floats) -> Floats:
         """Returns what each option adds to the penalty by fixed charges that are not paid yet."""
@@ -130,24 +137,27 @@ class Moves:
 
         Some of the time, the tables that must share its host are lifted with it.
         """
-        packing, rng, tuning = self.packing, self._rng, self._tuning
+        packing, rng = self.packing, self._rng
         before, lifted = self.penalty.total(packing), [table]
-        if rng.random() < tuning.whole_group_chance:
+        if rng.random() < 0.5:
             lifted += [t for t in self._instance.rules.host_groups.get(table, ()) if t != table]
         old = [packing.lift(member) for member in lifted]
-        must_change = len(lifted) == 1 and rng.random() < tuning.other_option_chance
-        placed = self.insert_best(table, old[0][0] if must_change else -1, tuning.options_tried)
+        must_change = len(lifted) == 1 and rng.random() < 0.5
+        placed = self.insert_best(table, old[0][0] if must_change else -1, TUNING.patience)
         placed = placed and all(
             packing.agrees_with(o) and self.insert(member, o)
             for member, (o, _) in zip(lifted[1:], old[1:], strict=True)
         )
         self._stop.count_array_calls(14 + 22 * len(lifted), self._cells)
         if placed and not packing.ties.unmet_needs():
-            regret = sum(
-                self._regret[packing.option[member]] - self._regret[o]
+            reduced_costs = sum(
+                self._reduced_costs[packing.option[member]] - self._reduced_costs[o]
                 for member, (o, _) in zip(lifted, old, strict=True)
             )
-            if self.penalty.total(packing) + regret * self._regret_weight() < before - _LEAST_GAIN:
+            if (
+                self.penalty.total(packing) + reduced_costs * self._reduced_cost_weight()
+                < before - _LEAST_GAIN
+            ):
                 return True
         for member in lifted:
             if packing.option[member] >= 0:
@@ -158,13 +168,13 @@ class Moves:
 
     def exchange(self, pieces: PlacedPieces, slot: int, excess: Floats) -> bool:
         """Makes the best exchange of one or two pieces of this slot for a piece elsewhere."""
-        penalty, span, tuning = self.penalty, pieces.span, self._tuning
+        penalty, span = self.penalty, pieces.span
         own = np.flatnonzero((pieces.slot == slot) & (pieces.table >= 0)).tolist()
         self._stop.count_array_calls(3, len(pieces.slot))
         if not own or pieces.slots == 1:
             return False
-        most = tuning.exchanges_rated
-        others = self._sample(len(pieces.slot), most // (tuning.least_offers * span))
+        most = TUNING.exchanges_rated
+        others = self._sample(len(pieces.slot), most // (3 * span))
         slots = pieces.slot[others]
         firsts, seconds = self._offers(own, slot, most // (len(slots) * span))
         given = self._scaled(pieces.load[:, :, firsts] + pieces.load[:, :, seconds])
@@ -181,14 +191,14 @@ class Moves:
         )
         self._stop.count_array_calls(28, self._cells // 2)
         self._stop.count_array_calls(14, change.size)
-        for _ in range(tuning.exchanges_tried):
+        for _ in range(TUNING.patience):
             offer, other = divmod(int(gain.argmax()), len(slots))
             if gain[offer, other] <= _LEAST_GAIN:
                 break
             taken = other if isinstance(others, slice) else int(others[other])
             if self._swap(pieces, [firsts[offer], seconds[offer]], taken, slot, int(slots[other])):
                 return True
-            if self._rng.random() < tuning.blame_offer_chance:  # A rule refused one of the sides.
+            if self._rng.random() < 0.5:  # A rule refused one of the sides.
                 gain[offer, :] = -np.inf
             else:
                 gain[:, other] = -np.inf
@@ -199,12 +209,12 @@ class Moves:
         if size <= most:
             return slice(None)
         start = self._rng.randrange(size)
-        stride = -(-size // most) + self._rng.randrange(self._tuning.stride_jitter)
+        stride = -(-size // most) + self._rng.randrange(size // most + 1)
         return (start + np.arange(most) * stride) % size
 
     def _offers(self, own: list[int], slot: int, most: int) -> tuple[list[int], list[int]]:
         """Picks pairs of pieces to give away. A single piece is paired with the empty one."""
-        most = min(self._tuning.most_offers, max(self._tuning.least_offers, most))
+        most = min(_MOST_OFFERS, max(3, most))
         offers: list[Sequence[int]]
         if len(own) * (len(own) + 1) // 2 <= most:
             offers = [*((piece, slot) for piece in own), *combinations(own, 2)]

@@ -3,9 +3,13 @@
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats
+from ilp_planner.problem.goals import Goal
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.packing import Packing
-from ilp_planner.solver.parameters import LocalSearchParameters
+from ilp_planner.solver.parameters import TUNING
+
+_CEILING_STEPS = 12
+"""What an aim takes off the peaks is dealt to the terms in so many equal parts."""
 
 
 class Penalty:
@@ -18,17 +22,9 @@ class Penalty:
     Only IEEE arithmetic is used, and no BLAS, so that every machine takes the same steps.
     """
 
-    def __init__(
-        self,
-        instance: Instance,
-        aim: float,
-        room: Floats,
-        parameters: LocalSearchParameters,
-        knee: float | None = None,
-    ) -> None:
-        self.instance, self.aim, self.room, self.parameters = instance, aim, room, parameters
-        self.knee = parameters.first_knee if knee is None else knee
-        self._limits = {goal: most * (1 + ROUNDING / 10) for goal, most in instance.limits.items()}
+    def __init__(self, instance: Instance, aim: float, knee: float = TUNING.knees[0]) -> None:
+        self.instance, self.aim, self.knee, room = instance, aim, knee, instance.room
+        self._limits = _limits_of(instance)
         scale = np.where(np.isfinite(room), room, 0).max(axis=1)
         for goal, size in {**self._limits, instance.goal: aim}.items():
             is_term = instance.terms[goal] > 0
@@ -48,12 +44,12 @@ class Penalty:
     def fade(self) -> None:
         """Lets the weights that have grown fall part of the way back."""
         grown = self.weight - self._resting_weight
-        self.weight = self._resting_weight + grown * self.parameters.weight_fade
+        self.weight = self._resting_weight + grown * TUNING.weight_fade
 
     def set_ceilings(self, packing: Packing, peaks: Floats | None = None) -> None:
         """Divides the aim and each limit among their terms, and cuts where that costs least."""
         peaks = packing.load.max(axis=1) if peaks is None else peaks
-        ceiling, steps = self.room.copy(), self.parameters.ceiling_steps
+        ceiling, steps = self.instance.room.copy(), _CEILING_STEPS
         aim = min(self.aim, self._limits.get(self.instance.goal, np.inf))
         for goal, most in {**self._limits, self.instance.goal: aim}.items():
             terms, owners = self.instance.term_numbers[goal]
@@ -87,10 +83,16 @@ class Penalty:
     def total(self, packing: Packing) -> float:
         return float(self.of(self.excess(packing), self.weight).sum())
 
-    def is_valid(self, packing: Packing, peaks: Floats) -> bool:
-        """Whether the packing is a plan at all, whatever the aim."""
-        return (
-            bool((packing.held() <= self.room).all())
-            and all(self.instance.value(peaks, g) <= limit for g, limit in self._limits.items())
-            and packing.keeps_plan_rules()
-        )
+
+def _limits_of(instance: Instance) -> dict[Goal, float]:
+    return {goal: most * (1 + ROUNDING / 10) for goal, most in instance.limits.items()}
+
+
+def is_valid(packing: Packing, peaks: Floats) -> bool:
+    """Whether the packing is a plan at all, whatever its cost."""
+    instance = packing.instance
+    return (
+        bool((packing.held() <= instance.room).all())
+        and all(instance.value(peaks, goal) <= most for goal, most in _limits_of(instance).items())
+        and packing.keeps_plan_rules()
+    )

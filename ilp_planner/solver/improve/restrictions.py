@@ -1,10 +1,14 @@
 """Ways to narrow the options that the improver chooses from. Good plans may be left out."""
 
+import random
+from collections import defaultdict
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ilp_planner.problem.arrays import Floats, Mask
 from ilp_planner.solver.instance import Instance
+from ilp_planner.solver.packing import Packing
 
 _SAME_SIZE = 1.01
 
@@ -25,7 +29,13 @@ def in_one_collective(instance: Instance, usable: Mask, types: NDArray[np.str_])
     return usable & ~(is_other & has_columns[instance.option_groups])
 
 
-def over_whole_hosts(instance: Instance, usable: Mask) -> Mask:
-    """Where a table can be split over whole hosts or all ranks, rules out its other options."""
-    takes_ranks = np.array([o.span == 1 and o.ranks is None for o in instance.options])
-    return up_to(instance, 0, usable, 1.0 * takes_ranks)
+def with_topics_settled(best: Packing, rng: random.Random) -> Mask:
+    """Gives each topic the incumbent's value or one beside it, since the LP knows no topics."""
+    options, known, values = best.instance.options, defaultdict(list), {}
+    for topic, value in sorted({pair for option in options for pair in option.priced.agrees}):
+        known[topic].append(value)
+    for topic, listed in known.items():
+        taken = (index for index, value in enumerate(listed) if best.ties.values[topic, value])
+        index = next(taken, rng.randrange(len(listed))) + rng.choice((-1, 0, 1))
+        values[topic] = listed[max(0, min(index, len(listed) - 1))]
+    return np.array([all(values[t] == v for t, v in option.priced.agrees) for option in options])

@@ -2,7 +2,7 @@
 
 Table group g has n[g] tables, and y[o] of them take option o. An option is placed or unplaced. The
 pieces of a placed option go to slots, x[o, piece, slot] to each. An unplaced option counts only
-against the totals of the cluster, or of each host. Whichever options are placed, every real plan is
+against the totals of the cluster. Whichever options are placed, every real plan is
 a solution, so the bound is valid. If all are placed, every solution is a real plan.
 
     minimise   sum of M[d] over the loads d that are terms of the goal             objective.py
@@ -13,13 +13,6 @@ a solution, so the bound is valid. If all are placed, every solution is a real p
     base[d] + placed load on rank r <= M[d], and <= room[d, r]                     fit_ranks
     load of all options <= ranks * M[d], and <= total room[d]                      fit_cluster
     base[d] + s * ceil(pieces counted in whole multiples of s / ranks) <= M[d]     cuts.py
-
-In a model by hosts, k[o, piece, h] of the pieces that take one rank go to host h, and floor[d, h]
-is what the tables that are split over that whole host put on each of its ranks.
-
-    base[d] + floor[d, h] + free[d, h] = M[d], or room[d] if d is no term          hosts.py
-    load of the pieces k on h <= ranks of h * free[d, h]
-    each large piece on h, and the cut above for h alone, <= free[d, h]
 
 All loads are rounded down to integers, so rounding never hides a real plan either.
 """

@@ -5,7 +5,10 @@ import numpy as np
 from ilp_planner.problem.arrays import Ints
 from ilp_planner.solver.model.constraints import weighted
 from ilp_planner.solver.model.variables import Variables
-from ilp_planner.solver.parameters import ModelParameters
+from ilp_planner.solver.parameters import TUNING
+
+_CUT_SIZES = 10
+"""Each size adds a variable and two constraints, and sizes that are close count nearly alike."""
 
 
 def count_whole_pieces(v: Variables) -> None:
@@ -20,19 +23,17 @@ def count_whole_pieces(v: Variables) -> None:
     for d in range(len(instance.loads)):
         if d in (instance.host_load, instance.table_load):
             continue
-        for size in spread_sizes(
-            v.rows[runs, d], int(v.most[d]), v.parameters, v.parameters.cut_sizes
-        ):
+        for size in _spread_sizes(v.rows[runs, d], int(v.most[d])):
             multiples = instance.sum_by_option(v.rows[:, d, None] // size)[:, 0].astype(np.int64)
             most = v.model.new_int_var(0, int(v.most[d]) // size, "")
             v.model.add(weighted(v, multiples) <= instance.world * most)
             v.model.add(v.bases[d] + size * most <= v.peaks[d])
 
 
-def spread_sizes(loads: Ints, ceiling: int, parameters: ModelParameters, most: int) -> list[int]:
+def _spread_sizes(loads: Ints, ceiling: int) -> list[int]:
     """Picks a few sizes from among the larger pieces, spread from the largest down."""
-    sizes = np.unique(loads[loads * parameters.cut_pieces_per_rank > max(ceiling, 1)]).tolist()
-    ratio = parameters.cut_size_ratio
+    sizes = np.unique(loads[loads * TUNING.counted_pieces > max(ceiling, 1)]).tolist()
+    ratio = 1.002
     while True:
         picked: list[int] = []
         top = 0
@@ -42,7 +43,7 @@ def spread_sizes(loads: Ints, ceiling: int, parameters: ModelParameters, most: i
             else:
                 picked.append(size)
                 top = size
-        if len(picked) <= most:
+        if len(picked) <= _CUT_SIZES:
             return picked
         ratio = 1 + (ratio - 1) * 2
 
@@ -72,4 +73,4 @@ def fit_largest_pieces(v: Variables) -> None:
 def _pieces_per_rank(v: Variables, d: int) -> int:
     """Beside fixed charges a term is a small part of the cost, and smaller pieces set its peak."""
     is_part = len(v.instance.charges) and v.instance.terms[v.instance.goal][d]
-    return v.parameters.large_pieces_per_cost if is_part else v.parameters.large_pieces_per_rank
+    return TUNING.counted_pieces if is_part else 3

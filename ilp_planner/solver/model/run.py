@@ -9,11 +9,11 @@ from ortools.sat.python import cp_model
 
 from ilp_planner.problem.arrays import Floats
 from ilp_planner.solver.instance import Instance
-from ilp_planner.solver.model import constraints, cuts, hosts, objective, rules, symmetry
+from ilp_planner.solver.model import constraints, cuts, objective, rules, symmetry
 from ilp_planner.solver.model.scope import EXACT, ModelScope
 from ilp_planner.solver.model.variables import Variables
 from ilp_planner.solver.options import PartialPlan
-from ilp_planner.solver.parameters import ModelParameters, WorkRates
+from ilp_planner.solver.parameters import RATES, TUNING
 from ilp_planner.solver.stopping import StoppingRule
 
 CONSTRAINTS = (
@@ -31,7 +31,6 @@ CONSTRAINTS = (
 CUTS = (
     cuts.count_whole_pieces,
     cuts.fit_largest_pieces,
-    hosts.fit_hosts,
     symmetry.order_equal_ranks,
 )
 """These only tighten the model."""
@@ -43,8 +42,6 @@ STRATEGIES: tuple[Strategy, ...] = (
     {"search_branching": cp_model.LP_SEARCH, "add_lp_constraints_lazily": False},
 )
 """CP-SAT settings to take in turn. The first is best at proving, and the last at finding."""
-WITHOUT_LP: Strategy = {"linearization_level": 0}
-"""This is the quickest to find solutions of a model `by_hosts`."""
 SEEDS = 2**30
 
 
@@ -66,14 +63,14 @@ class ModelResult:
     peaks: Floats | None = None
 
 
-def building_work(instance: Instance, variables: int, rates: WorkRates) -> float:
+def building_work(instance: Instance, variables: int) -> float:
     """Returns the work of building and loading a model, before any search."""
-    each = rates.model_variable + rates.model_variable_load * len(instance.loads)
-    return rates.model + variables * each + rates.model_price * instance.rows.size
+    each = RATES.model_variable + RATES.model_variable_load * len(instance.loads)
+    return RATES.model + variables * each + RATES.model_price * instance.rows.size
 
 
-def build(instance: Instance, scope: ModelScope, parameters: ModelParameters) -> Variables:
-    v = Variables(instance, scope, parameters)
+def build(instance: Instance, scope: ModelScope) -> Variables:
+    v = Variables(instance, scope)
     for add in CONSTRAINTS + CUTS:
         add(v)
     objective.minimise_goal(v)
@@ -83,17 +80,16 @@ def build(instance: Instance, scope: ModelScope, parameters: ModelParameters) ->
 def solve_model(
     instance: Instance,
     scope: ModelScope,
-    parameters: ModelParameters,
     stop: StoppingRule,
     gap: float = 0.0,
     seed: int = 0,
     strategy: Strategy = STRATEGIES[0],
     workers: int = 1,
 ) -> ModelResult:
-    v, rates, deadline = build(instance, scope, parameters), stop.rates, stop.deadline
-    building = building_work(instance, len(v.model.proto.variables), rates)
+    v, rates, deadline = build(instance, scope), stop.rates, stop.deadline
+    building = building_work(instance, len(v.model.proto.variables))
     stop.count(building + rates.model_constraint * len(v.model.proto.constraints))
-    work, seconds = max(stop.work_left, parameters.least_work), max(deadline.seconds_left, 0.0)
+    work, seconds = max(stop.work_left, building), max(deadline.seconds_left, 0.0)
     settings: dict[str, Any] = {
         "num_workers": workers,
         "random_seed": seed % 2**31,
@@ -106,9 +102,9 @@ def solve_model(
         "presolve_inclusion_work_limit": 0,  # This avoids a false optimum: or-tools issue 5293.
         "cut_level": 0,  # CP-SAT's own cuts slow these models by more than they tighten them.
     }
-    if v.pays or scope.by_hosts:  # Presolve makes implications, which only this keeps in the LP.
+    if v.pays:  # Presolve makes implications, which only this keeps in the LP.
         settings.update(linearization_level=2)
-    if len(v.takes) > parameters.many_options:
+    if len(v.takes) > TUNING.many_options:
         settings.update(symmetry_level=0, cp_model_probing_level=0, max_presolve_iterations=1)
     if scope.resolution == EXACT:
         settings.update(cp_model_presolve=False, symmetry_level=0, cp_model_probing_level=0)

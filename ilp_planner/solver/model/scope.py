@@ -23,7 +23,6 @@ class ModelScope:
         even_rows: The nearly equal row shards of an option are all placed as the smallest one, and
             the difference is left unplaced. The model is then not exact, but its ranks are alike.
         room: If given, capacities to use in place of the true ones.
-        by_hosts: Every piece of one rank gets a host, even if it is unplaced and so gets no rank.
     """
 
     usable: Mask
@@ -32,4 +31,3 @@ class ModelScope:
     resolution: int = COARSE
     even_rows: bool = False
     room: Floats | None = None
-    by_hosts: bool = False

@@ -48,7 +48,7 @@ def _weigh_pieces(v: Variables, has_blocks: bool) -> tuple[dict[int, Sum], dict[
     for o, by_piece in v.puts.items():
         span = v.instance.options[o].span
         for size, variables in zip(sizes[o], by_piece, strict=True):
-            weight = int(v.parameters.symmetry_weight * (size / largest) * (size / largest))
+            weight = int(64 * (size / largest) * (size / largest))
             for slot, variable in variables.items():
                 if span == 1:
                     on_rank[slot].add(variable, weight)

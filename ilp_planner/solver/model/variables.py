@@ -9,7 +9,6 @@ from ilp_planner.problem.arrays import Floats, Ints
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.model.scope import EXACT, ModelScope
 from ilp_planner.solver.options import PartialPlan
-from ilp_planner.solver.parameters import ModelParameters
 
 
 class Sum:
@@ -53,8 +52,8 @@ class Variables:
         room: [d, rank] The capacity, or -1 where there is none.
     """
 
-    def __init__(self, instance: Instance, scope: ModelScope, parameters: ModelParameters) -> None:
-        self.instance, self.scope, self.parameters = instance, scope, parameters
+    def __init__(self, instance: Instance, scope: ModelScope) -> None:
+        self.instance, self.scope = instance, scope
         self.model = CpModel()
         room = instance.room if scope.room is None else scope.room
         self.unit = _units(instance, scope, room)

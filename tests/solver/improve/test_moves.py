@@ -4,15 +4,20 @@ import numpy as np
 import pytest
 
 from ilp_planner import PlacementRules
+from ilp_planner.solver.anneal.annealer import Annealer
 from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
 from ilp_planner.solver.improve.moves import Moves
 from ilp_planner.solver.improve.penalty import Penalty
 from ilp_planner.solver.packing import Packing
-from ilp_planner.solver.parameters import LocalSearchParameters
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import instance_of, option, problem
 
-ALWAYS_CHANGE = LocalSearchParameters(other_option_chance=1.0, whole_group_chance=1.0)
+
+class AlwaysHeads(random.Random):
+    """A move then lifts a table's whole group, or else gives it another option."""
+
+    def random(self):
+        return 0.0
 
 
 def first_option(instance, table):
@@ -25,10 +30,10 @@ def moves_on(tables, slots, aim, ranks=2, host=0, **rules):
     packing = Packing(instance := instance_of(given))
     for table, some in enumerate(slots):
         packing.put(table, (first_option(instance, table), some))
-    penalty = Penalty(instance, aim, instance.room, ALWAYS_CHANGE)
+    penalty = Penalty(instance, aim)
     penalty.set_ceilings(packing)
-    regret = np.zeros(len(instance.options))
-    return Moves(packing, penalty, regret, random.Random(0), StoppingRule(1))
+    reduced_costs = np.zeros(len(instance.options))
+    return Moves(packing, penalty, reduced_costs, AlwaysHeads(0), StoppingRule(1))
 
 
 def insert(moves, table):
@@ -120,11 +125,11 @@ def test_tables_that_share_a_host_change_it_together():
 def test_local_search_mends_what_packing_the_largest_first_cannot_fit():
     tables = {name: [option(hbm=size)] for name, size in zip("abcde", (3, 3, 2, 2, 2), strict=True)}
     instance, stop = instance_of(problem(tables, (6, 6))), StoppingRule(1)
-    local = LocalSearch(instance, np.zeros(2), random.Random(0), LocalSearchParameters())
+    local = LocalSearch(instance, np.zeros(2), random.Random(0), Annealer(instance))
     packing = local.complete([(first_option(instance, t), None) for t in range(5)], 2.5, stop)
     local.offer(packing, stop)
     assert local.best is None
-    assert local.improve(packing, 3, 3, stop).cost() == local.cost == 3
+    assert local.improve(packing, 3, stop, 3).cost() == local.cost == 3
     assert local.best.ranks_of(0) == local.best.ranks_of(1)
 
 

@@ -17,7 +17,7 @@ _RATES = ("hbm_bandwidth", "intra_host_bandwidth", "inter_host_bandwidth", "hbm_
 
 
 @dataclass(frozen=True)
-class Cluster:
+class Hardware:
     """A preset device, and what the flags change of it.
 
     Attributes:
@@ -41,7 +41,7 @@ class Cluster:
         return build_topology(device, ranks, min(self.ranks_per_host, ranks), hbm, **self.others)
 
 
-def read_cluster(setup: Setup) -> Cluster:
+def read_hardware(setup: Setup) -> Hardware:
     device = device_named(setup.device or "cuda")
     rates = {
         name: parse_rate(getattr(setup, name), f"--{name.replace('_', '-')}")
@@ -74,7 +74,7 @@ def read_cluster(setup: Setup) -> Cluster:
         "ssd_cap": None if setup.ssd is None else parse_size(setup.ssd, "--ssd"),
         "ddr_mem_bw": None if ddr_rate is None else ddr_rate / 1000,
     }
-    return Cluster(device, setup.ranks_per_host or device.ranks_per_host, hbm, rates, others)
+    return Hardware(device, setup.ranks_per_host or device.ranks_per_host, hbm, rates, others)
 
 
 def read_profile(setup: Setup, device: Device) -> MachineProfile | None:

@@ -1,4 +1,4 @@
-"""The linear program that each node of the tree solves. It places no piece.
+"""The aggregate LP, which each node of the branch and bound solves. It places no piece.
 
 A load's height is the most that pieces add on one rank, above the base that every rank bears.
 
@@ -23,7 +23,7 @@ from ilp_planner.problem.goals import Goal
 from ilp_planner.problem.rules.placement import SameHost, Together
 from ilp_planner.solver.bound.simplex import Point, Simplex
 from ilp_planner.solver.instance import ROUNDING, Instance
-from ilp_planner.solver.parameters import TreeParameters, WorkRates
+from ilp_planner.solver.parameters import RATES, TUNING
 from ilp_planner.solver.stopping import StoppingRule
 
 Count = tuple[int, float]
@@ -31,12 +31,14 @@ Count = tuple[int, float]
 
 _NO_LIMIT = 1e3
 """No plan comes near this, since a load is at most 1."""
+_COLUMNS_PER_GROUP = 6
+"""Column generation ends with about so many."""
 _NUDGE = 1e-6
 """Each load costs this much more, or else most choices would be ties that slow the solves."""
 
 
 @dataclass(frozen=True)
-class Box:
+class Subproblem:
     """The plans whose variables lie in these ranges, with at most so many multiples on a rank."""
 
     low: Floats
@@ -44,16 +46,16 @@ class Box:
     most: Mapping[Count, float]
 
 
-def root_work(instance: Instance, usable: Mask, rates: WorkRates, tuning: TreeParameters) -> float:
+def root_work(instance: Instance, usable: Mask) -> float:
     """Estimates the work of the first solve, which grows with the square of the tables."""
     options, groups = int(usable.sum()), len(instance.groups)
-    if tuning.are_many(options):
-        options = min(options, tuning.held_per_group * groups)
-    each = rates.node_new_entry + rates.node_iteration_entry * groups
+    if options > TUNING.most_columns:
+        options = min(options, _COLUMNS_PER_GROUP * groups)
+    each = RATES.node_new_entry + RATES.node_iteration_entry * groups
     return each * options * len(instance.loads)
 
 
-class Program:
+class AggregateLp:
     """Each load is measured as a share of its capacity, its limit or the ceiling.
 
     Attributes:
@@ -64,12 +66,10 @@ class Program:
         run_owners, run_sizes, run_counts: For each run, its y, the loads [d] of one of its shards,
             and their number.
         stacked: The loads that have a height.
-        whole: The box of all plans that cost no more than the ceiling.
+        whole: The subproblem of all plans that cost no more than the ceiling.
     """
 
-    def __init__(
-        self, instance: Instance, usable: Mask, ceiling: float, fill: float, tuning: TreeParameters
-    ) -> None:
+    def __init__(self, instance: Instance, usable: Mask, ceiling: float, fill: float) -> None:
         """It fills the cluster's total capacities to at most `fill`."""
         self.instance, self.options = instance, np.flatnonzero(usable)
         options, charges, loads = self.options, instance.charges.amounts, len(instance.loads)
@@ -92,16 +92,16 @@ class Program:
         self._groups = instance.option_groups[options]
         high = np.full(self.heights.stop + sum(terms), 1 + ROUNDING)
         high[self.takes], high[self.pays] = instance.group_sizes[self._groups], 1
-        self.whole = self._box = Box(np.zeros(len(high)), high, {})
+        self.whole = self._subproblem = Subproblem(np.zeros(len(high)), high, {})
         cost, nudges = np.zeros((2, len(high)))
         firsts = self.heights.stop + np.cumsum([0, *terms])
         peaks = dict(zip(goals, map(slice, firsts, firsts[1:]), strict=True))
         cost[peaks[instance.goal]] = 1
         nudges[self.takes] = (self.mean + self.base[self.takes]).sum(axis=1) * _NUDGE
-        self._lp = Simplex(cost, nudges, high, self._groups, instance.group_sizes, tuning)
+        self._lp = Simplex(cost, nudges, high, self._groups, instance.group_sizes)
         self._counts: dict[Count, pywraplp.Constraint] = {}
         self._add_loads(fill)
-        self._add_rules(tuning.most_kept_groups)
+        self._add_rules()
         for goal, most in goals.items():
             self._add_goal(goal, most, peaks[goal])
 
@@ -125,7 +125,7 @@ class Program:
                 if total < room or d not in self.stacked:
                     self.add_row(total, (chosen, self.base[:, d]), (self.takes, self.mean[:, d]))
 
-    def _add_rules(self, most_groups: int) -> None:
+    def _add_rules(self) -> None:
         """Of the groups of tables that are kept on few ranks, the most crowded get rows."""
         instance, rules = self.instance, self.instance.rules
         least = instance.least_by_group(instance.least_cost)
@@ -134,7 +134,7 @@ class Program:
             for rule, tables in [*rules.of_kind(Together), *rules.of_kind(SameHost)]
         ]
         kept.sort(key=lambda one: -least[one[0]].sum() / one[1])
-        for groups, ranks in kept[:most_groups]:
+        for groups, ranks in kept[: TUNING.most_cuts]:
             crowding = np.isin(self._groups, groups) * instance.world / ranks
             for d in self.stacked:
                 pieces = self.takes, self.mean[:, d] * crowding
@@ -143,7 +143,7 @@ class Program:
     def add_row(
         self, most: float, *parts: tuple[slice | int, Floats | float]
     ) -> pywraplp.Constraint:
-        """Limits a weighted sum in every box. Each part has some variables and their weights."""
+        """Limits a weighted sum at every node. Each part has some variables and their weights."""
         weights = np.zeros(len(self.whole.high))
         for where, values in parts:
             weights[where] += values
@@ -158,28 +158,26 @@ class Program:
             self._counts[count] = self.add_row(_NO_LIMIT, (self.takes, weights))
         return self._counts[count]
 
-    def rule_out_excess(self, excess: float) -> None:
-        """From now on, a box that must exceed a row by this much costs more than the ceiling.
-
-        Otherwise its solution pays for the excess and keeps it, however often the box is split.
-        """
-        self._lp.price_excess(1 / excess)
-
-    def is_empty(self, box: Box) -> bool:
+    def is_empty(self, subproblem: Subproblem) -> bool:
         """Whether its ranges alone rule out every plan."""
         sizes = self.instance.group_sizes
         least, most = (
-            np.bincount(self._groups, x[self.takes], len(sizes)) for x in (box.low, box.high)
+            np.bincount(self._groups, x[self.takes], len(sizes))
+            for x in (subproblem.low, subproblem.high)
         )
-        return bool((box.low > box.high).any() or (least > sizes).any() or (most < sizes).any())
+        return bool(
+            (subproblem.low > subproblem.high).any()
+            or (least > sizes).any()
+            or (most < sizes).any()
+        )
 
-    def solve(self, box: Box, stop: StoppingRule) -> Point | None:
-        """The point's bound holds for every plan in the box, as a share of the ceiling."""
-        old, self._box = self._box, box
-        self._lp.set_ranges(box.low, box.high)
+    def solve(self, subproblem: Subproblem, stop: StoppingRule) -> Point | None:
+        """The bound holds for every plan in the subproblem, as a share of the ceiling."""
+        old, self._subproblem = self._subproblem, subproblem
+        self._lp.set_ranges(subproblem.low, subproblem.high)
         for count in old.most:
             self._row_of(count).SetUb(_NO_LIMIT)
-        for count, most in box.most.items():
+        for count, most in subproblem.most.items():
             self._row_of(count).SetUb(most * count[1])
         return self._lp.solve(stop)
 

@@ -1,6 +1,7 @@
 """Raises the bound by solving ever more exact CP-SAT models."""
 
 import os
+import random
 from collections.abc import Callable
 
 import numpy as np
@@ -8,71 +9,58 @@ import numpy as np
 from ilp_planner.problem.arrays import Floats, Mask
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.solver.instance import Instance
-from ilp_planner.solver.model.hosts import suits_hosts
-from ilp_planner.solver.model.run import STRATEGIES, ModelResult, building_work, solve_model
+from ilp_planner.solver.model.run import SEEDS, STRATEGIES, ModelResult, building_work, solve_model
 from ilp_planner.solver.model.scope import COARSE, EXACT, FINE, ModelScope
 from ilp_planner.solver.options import GroupOption
-from ilp_planner.solver.parameters import SolverParameters
+from ilp_planner.solver.parameters import TUNING
 from ilp_planner.solver.stopping import StoppingRule
 
 
-class Prover:
+class CpSatBound:
     """Starts with no option placed, and after each solve places the largest that were chosen.
 
-    On a few hosts, every model after the first also gives each piece a host.
-
-    When a model is too hard to optimise, it asks the easier question of whether any solution
+    When a model is too hard to optimise, it only decides whether any solution
     reaches some cost between the bound and the best plan.
 
     Attributes:
         placed: Marks the options whose pieces the model puts in slots.
-        by_hosts: The model gives every piece a host.
         refuted: The last run proved that no plan costs as little as was wanted.
     """
 
-    def __init__(
-        self, instance: Instance, options: SolverOptions, parameters: SolverParameters
-    ) -> None:
-        self._instance, self._model, self._tuning = instance, parameters.model, parameters.prover
-        self._seed = options.seed * self._tuning.seeds_per_run
+    def __init__(self, instance: Instance, options: SolverOptions) -> None:
+        self._instance, self._rng = instance, random.Random(options.seed)
         self._workers = 1 if options.reproducible else os.cpu_count() or 1
-        self.bound, self.refuted, self.by_hosts = 0.0, False, False
+        self.bound, self.refuted = 0.0, False
         self.placed = np.zeros(len(instance.options), dtype=bool)
-        self._resolution = FINE if options.gap < self._tuning.fine_below_gap else COARSE
+        self._resolution = FINE if options.gap * COARSE < len(instance.group_of) else COARSE
         self._even_rows, self._stalls, self._all_placed = True, 0, False
         self._is_stuck = False  # The model is solved, and cannot be made more exact.
-        self._reach = 1.0  # The next question lies this far from the bound to the best plan.
+        self._reach = 1.0  # The next cutoff lies this far from the bound to the best plan.
         self._variables = np.array([self._variable_count(option) for option in instance.options])
         rules, firsts = instance.rules, [group.tables[0] for group in instance.groups]
         self._has_rules = np.array([t in rules.ruled for t in firsts])[instance.option_groups]
 
     def _variable_count(self, option: GroupOption) -> int:
-        if option.ranks is not None:
-            return len(option.ranks) // self._tuning.fixed_shards_per_variable
+        if option.ranks is not None:  # It adds no variables, but a term for each shard.
+            return len(option.ranks)
         allowed = self._instance.rules.allowed.get(self._instance.groups[option.group].tables[0])
         return len(allowed) if allowed else self._instance.world
 
     def run(
-        self, worth_having: Callable[[float], Mask], wanted: float, gap: float, stop: StoppingRule
+        self, usable_up_to: Callable[[float], Mask], wanted: float, gap: float, stop: StoppingRule
     ) -> list[ModelResult]:
         """Works on whether any plan costs `wanted` or less, and returns the solutions it meets."""
-        instance, tuning = self._instance, self._tuning
-        solutions, self.refuted = [], False
+        instance, solutions, self.refuted = self._instance, [], False
         while self.bound <= wanted and not (self._is_stuck or self.refuted or stop.is_met()):
-            if stop.work_left < tuning.least_work_share * stop.work:
-                break
             is_close = self._reach == 1 or wanted - self.bound < gap * wanted
             most = wanted if is_close else self.bound + (wanted - self.bound) * self._reach
-            usable = worth_having(most)
-            building = building_work(instance, int(usable.sum()), stop.rates)
-            if building > stop.work_left * tuning.building_share:
-                break
-            exactness = self._resolution, self._even_rows
-            scope = ModelScope(usable, self.placed, most, *exactness, by_hosts=self.by_hosts)
-            strategy = STRATEGIES[0 if self.by_hosts else self._stalls % len(STRATEGIES)]
-            self._seed += 1
-            how = gap * tuning.gap_share, self._seed, strategy, self._workers
-            found = solve_model(instance, scope, self._model, stop, *how)
+            usable = usable_up_to(most)
+            if 2 * building_work(instance, int(usable.sum())) > stop.work_left:
+                break  # Building the model would leave too little for solving it.
+            scope = ModelScope(usable, self.placed, most, self._resolution, self._even_rows)
+            strategy = STRATEGIES[self._stalls % len(STRATEGIES)]
+            how = gap / 4, self._rng.randrange(SEEDS), strategy, self._workers
+            found = solve_model(instance, scope, stop, *how)
             self.bound = max(self.bound, found.bound)
             if found.solution:
                 solutions.append(found)
@@ -83,7 +71,7 @@ class Prover:
                 self._is_stuck = not self._place_more(found, usable, wanted) and not self._refine()
             elif not (found.solution and self._place_more(found, usable, wanted)):
                 self._stalls += 1
-                self._reach = self._reach / 2 if self._reach > tuning.least_reach else 1.0
+                self._reach = self._reach / 2 if self._reach > TUNING.progress else 1.0
         return solutions
 
     def _place_more(self, found: ModelResult, usable: Mask, wanted: float) -> bool:
@@ -97,14 +85,9 @@ class Prover:
         self._all_placed = not (chosen & unplaced & (size > 0)).any()
         if self._all_placed:
             return False
-        if not self.by_hosts and suits_hosts(self._instance, usable, self._model):
-            self.placed, self.by_hosts = self.placed | self._instance.in_blocks, True
-            return True
-        if self.by_hosts and not found.finished:  # A larger model would be harder still.
-            return False
-        more = unplaced & (size >= size[chosen & unplaced].max() * self._tuning.large_share)
-        spare = self._tuning.most_variables - self._variables[usable & self.placed].sum()
-        if self._variables[more].sum() > spare * self._tuning.spare_share:
+        more = unplaced & (2 * size >= size[chosen & unplaced].max())
+        spare = TUNING.most_variables - self._variables[usable & self.placed].sum()
+        if self._variables[more].sum() > spare * TUNING.progress:  # Then only the chosen ones.
             options = np.flatnonzero(more & chosen)
             options = options[np.argsort(-size[options], kind="stable")]
             more = np.zeros_like(more)

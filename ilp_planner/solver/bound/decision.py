@@ -24,7 +24,7 @@ _LEAST_DUAL = 0.1
 total has slack, and yet single ranks fill up."""
 
 
-class Question:
+class DecisionProblem:
     """The decision problem for the cutoff `most`. `usable` must leave every table an option.
 
     Attributes:
@@ -35,7 +35,7 @@ class Question:
         self, instance: Instance, usable: Mask, relaxation: Relaxation, most: float
     ) -> None:
         self._unit, world, tables = most, instance.world, len(instance.group_of)
-        ranked = np.flatnonzero(usable)[np.argsort(relaxation.regret[usable], kind="stable")]
+        ranked = np.flatnonzero(usable)[np.argsort(relaxation.reduced_costs[usable], kind="stable")]
         choices = [ranked[instance.option_groups[ranked] == group] for group in instance.group_of]
         self._options = chosen = np.concatenate(choices)
         self._counts = np.array([len(instance.options[o].piece_loads) for o in chosen])

@@ -13,35 +13,39 @@ from itertools import count
 import numpy as np
 
 from ilp_planner.problem.arrays import Floats, Mask
-from ilp_planner.solver.bound.program import Box, Program, multiples
+from ilp_planner.solver.bound.aggregate_lp import AggregateLp, Subproblem, multiples
 from ilp_planner.solver.bound.simplex import Point
 from ilp_planner.solver.bound.waste import Waste, add_cut, worst_waste
 from ilp_planner.solver.instance import ROUNDING, Instance
-from ilp_planner.solver.parameters import TreeParameters
+from ilp_planner.solver.parameters import TUNING
 from ilp_planner.solver.stopping import StoppingRule
 
 _NOTHING = 1e-6
 """A variable that is this close to a whole number has that value."""
+_MOST_CELLS = 5_000_000
+"""The open nodes hold at most so many variables in all, which bounds the memory."""
+_CUT_FACTORS = np.array([1.2, 1.6, 2.2, 3, 5, 9, 20, 60])
+"""Any rate gives a valid cut. These are tried, as multiples of the ratio of two heights."""
 
 
 @dataclass(frozen=True)
-class Outline:
-    """The options of a plan that is not packed yet.
+class Assignment:
+    """An option assignment: the options of a plan that is not packed yet.
 
     Attributes:
-        counts, regret: As in a `Relaxation`. Options outside its box have infinite regret.
+        counts, reduced_costs: As in a `Relaxation`. Its node rules out those that are infinite.
         peaks: The largest value of each load on any rank, if it packs perfectly.
     """
 
     counts: Floats
-    regret: Floats
+    reduced_costs: Floats
     peaks: Floats
     cost: float
 
 
 @dataclass(frozen=True)
-class _Split:
-    """A way to part a box so that neither half has its solution.
+class _Branch:
+    """A way to split a subproblem so that neither half has its solution.
 
     Attributes:
         error: How much of a load the solution leaves out.
@@ -60,7 +64,7 @@ class _Split:
 
 @dataclass(frozen=True)
 class _Node:
-    """A solved box.
+    """A solved subproblem.
 
     Attributes:
         estimate: What its solution would cost with whole pieces and charges.
@@ -71,27 +75,26 @@ class _Node:
     bound: float
     estimate: float
     error: float
-    box: Box
+    subproblem: Subproblem
     point: Point | None
-    split: _Split | None
+    split: _Branch | None
     cuts: int
 
 
-class Tree:
-    """Always splits the box with the least bound. It covers plans that cost at most `ceiling`."""
+class BranchAndBound:
+    """Always branches at the node of least bound. It covers plans that cost at most `ceiling`."""
 
     def __init__(
         self,
         instance: Instance,
         usable: Mask,
         ceiling: float,
-        parameters: TreeParameters,
         stop: StoppingRule,
         fill: float = 1.0,
     ) -> None:
         """With a `fill` below 1, it keeps room to spare for packing, and bounds nothing."""
-        self._instance, self._tuning, self._ceiling = instance, parameters, ceiling
-        self._program = Program(instance, usable, ceiling, fill, parameters)
+        self._instance, self._ceiling = instance, ceiling
+        self._program = AggregateLp(instance, usable, ceiling, fill)
         self._nodes: list[tuple[float, int, _Node]] = []
         self._order, self._cuts = count(), 0
         self._add(self._program.whole, 0.0, stop)
@@ -100,22 +103,22 @@ class Tree:
     def bound(self) -> float:
         return self._ceiling * (self._nodes[0][0] if self._nodes else 1.0)
 
-    def worth_having(self, cost: float) -> Mask:
-        """Marks the options that some box allows in a plan of this cost, at most the ceiling."""
+    def usable_up_to(self, cost: float) -> Mask:
+        """Marks the options that some node allows in a plan of this cost, at most the ceiling."""
         program, most = self._program, cost / self._ceiling * (1 + ROUNDING)
         takes, found = program.takes, np.zeros(len(program.options), dtype=bool)
         for bound, _, node in self._nodes:
             if bound <= most:
-                point, is_taken = node.point, node.box.low[takes] > 0
-                is_cheap = point.bound + point.prices[takes] <= most if point else True
-                found |= (node.box.high[takes] > 0) & (is_taken | is_cheap)
+                point, is_taken = node.point, node.subproblem.low[takes] > 0
+                is_cheap = point.bound + point.reduced_costs[takes] <= most if point else True
+                found |= (node.subproblem.high[takes] > 0) & (is_taken | is_cheap)
         usable = np.zeros(len(self._instance.options), dtype=bool)
         usable[program.options[found]] = True
         return usable
 
     def grow(self, enough: float, tolerance: float, stop: StoppingRule) -> None:
         """Ends at a bound of `enough`, or when the best solution errs by at most `tolerance`."""
-        most_nodes = self._tuning.most_cells / len(self._program.whole.low)
+        most_nodes = _MOST_CELLS / len(self._program.whole.low)
         while 0 < len(self._nodes) < most_nodes and self.bound < enough and not stop.is_met():
             node = self._nodes[0][2]
             waste = self._waste(node, stop)
@@ -123,72 +126,72 @@ class Tree:
                 if node.cuts == self._cuts:  # Or else a later cut may have dealt with it.
                     add_cut(self._program, waste)
                     self._cuts += 1
-                boxes: Sequence[Box] = [node.box]
+                children: Sequence[Subproblem] = [node.subproblem]
             elif node.split and node.error > tolerance:
-                boxes = self._halves(node.box, node.split)
+                children = self._halves(node.subproblem, node.split)
             else:
                 return
             heapq.heappop(self._nodes)
-            for box in boxes:
-                self._add(box, node.bound, stop)
-
-    def refine(self, enough: float, stop: StoppingRule) -> None:
-        """Mends even tiny errors, since a sliver too much memory can hide a large cost."""
-        self._program.rule_out_excess(self._tuning.least_tolerance)
-        self.grow(enough, self._tuning.least_tolerance, stop)
+            for subproblem in children:
+                self._add(subproblem, node.bound, stop)
 
     def _waste(self, node: _Node, stop: StoppingRule) -> Waste | None:
-        program, factors = self._program, np.array(self._tuning.cut_factors)
-        if node.point is None or self._cuts >= self._tuning.most_cuts:
+        program, factors = self._program, _CUT_FACTORS
+        if node.point is None or self._cuts >= TUNING.most_cuts:
             return None
         takes = node.point.values[program.takes]
         cells = len(program.stacked) * len(factors) * int(np.count_nonzero(takes))
         stop.count_array_calls(25 * len(program.stacked), cells // 2)
-        return worst_waste(program, takes, self._heights(node.box, node.point.values), factors)
+        return worst_waste(
+            program, takes, self._heights(node.subproblem, node.point.values), factors
+        )
 
-    def _heights(self, box: Box, values: Floats) -> Floats:
+    def _heights(self, subproblem: Subproblem, values: Floats) -> Floats:
         """A load that is no goal's term may be as high as its capacity allows."""
         instance, program = self._instance, self._program
         free = instance.room.max(axis=1) / program.unit - self._bases(values)
         is_term = [load.goal is not None for load in instance.loads]
         return np.where(
-            is_term, values[program.heights], np.minimum(free, box.high[program.heights])
+            is_term, values[program.heights], np.minimum(free, subproblem.high[program.heights])
         )
 
-    def best_outline(self) -> Outline | None:
+    def best_assignment(self) -> Assignment | None:
         instance, program = self._instance, self._program
         solved = [node for *_, node in self._nodes if node.point]
         if not solved:
             return None
         node = min(solved, key=lambda one: one.estimate)
         assert node.point
-        counts, prices = np.zeros(len(instance.options)), np.full(len(instance.options), np.inf)
+        counts, reduced = np.zeros(len(instance.options)), np.full(len(instance.options), np.inf)
         counts[program.options] = node.point.values[program.takes]
         counts[counts < _NOTHING] = 0
-        is_open = node.box.high[program.takes] > 0
-        prices[program.options[is_open]] = node.point.prices[program.takes][is_open]
-        regret = (prices - instance.least_by_group(prices)[instance.option_groups]) * self._ceiling
+        is_open = node.subproblem.high[program.takes] > 0
+        reduced[program.options[is_open]] = node.point.reduced_costs[program.takes][is_open]
+        reduced_costs = (
+            reduced - instance.least_by_group(reduced)[instance.option_groups]
+        ) * self._ceiling
         values = node.point.values
         heights = np.maximum(
-            node.box.low[program.heights], (program.mean * values[program.takes, None]).sum(axis=0)
+            node.subproblem.low[program.heights],
+            (program.mean * values[program.takes, None]).sum(axis=0),
         )
         peaks = (self._bases(values) + heights) * program.unit
-        return Outline(counts, regret, peaks, node.estimate * self._ceiling)
+        return Assignment(counts, reduced_costs, peaks, node.estimate * self._ceiling)
 
-    def _add(self, box: Box, bound: float, stop: StoppingRule) -> None:
-        if self._program.is_empty(box):
+    def _add(self, subproblem: Subproblem, bound: float, stop: StoppingRule) -> None:
+        if self._program.is_empty(subproblem):
             return
-        point = self._program.solve(box, stop)
+        point = self._program.solve(subproblem, stop)
         bound = max(bound, point.bound if point else 0.0)
         if bound <= 1:
-            splits = list(self._splits(box, point.values)) if point else []
+            splits = list(self._splits(subproblem, point.values)) if point else []
             best = max(splits, key=lambda split: split.score, default=None)
             error = max((split.error for split in splits), default=0.0)
             node = _Node(
                 bound,
                 bound + sum(split.gain for split in splits),
                 error,
-                box,
+                subproblem,
                 point,
                 best,
                 self._cuts,
@@ -199,48 +202,48 @@ class Tree:
         used = np.flatnonzero(values[: self._program.pays.stop])
         return (self._program.base[used] * values[used, None]).sum(axis=0)
 
-    def _splits(self, box: Box, values: Floats) -> Iterator[_Split]:
-        yield from self._by_height(box, values)
-        yield from self._by_charge(box, values)
+    def _splits(self, subproblem: Subproblem, values: Floats) -> Iterator[_Branch]:
+        yield from self._by_height(subproblem, values)
+        yield from self._by_charge(subproblem, values)
         yield from self._by_option(values)
 
-    def _by_height(self, box: Box, values: Floats) -> Iterator[_Split]:
+    def _by_height(self, subproblem: Subproblem, values: Floats) -> Iterator[_Branch]:
         """Yields, for each load, the pieces that are the furthest from fitting under its height."""
-        instance, program, tuning = self._instance, self._program, self._tuning
+        instance, program = self._instance, self._program
         runs = np.flatnonzero(values[program.run_owners] > _NOTHING)
         shares = values[program.run_owners[runs]] * program.run_counts[runs] / instance.world
-        heights, is_minimised = self._heights(box, values), instance.terms[instance.goal] > 0
+        heights, is_minimised = self._heights(subproblem, values), instance.terms[instance.goal] > 0
         for d in program.stacked:
             variable, pieces = program.heights.start + d, program.run_sizes[runs, d]
             height = heights[d]
-            is_large = pieces * tuning.pieces_per_rank > max(height, 0)
+            is_large = pieces * TUNING.counted_pieces > max(height, 0)
             if not is_large.any():
                 continue
             pieces, sizes = pieces[is_large], np.unique(pieces[is_large])[::-1]
-            if len(sizes) > tuning.sizes:
-                sizes = sizes[np.geomspace(1, len(sizes), tuning.sizes).astype(int) - 1]
+            if len(sizes) > TUNING.counted_pieces:
+                sizes = sizes[np.geomspace(1, len(sizes), TUNING.counted_pieces).astype(int) - 1]
             mean = (multiples(pieces, sizes[:, None]) * shares[is_large]).sum(axis=1)
             held = np.ceil(mean - _NOTHING)
             over, moved = held * sizes - height, (mean - held + 1) * sizes
             scores = np.where(over > _NOTHING, over * np.sqrt(moved), 0)
             if scores[best := scores.argmax()] > 0:
                 gain = over.max() * is_minimised[d]
-                yield _Split(
+                yield _Branch(
                     scores[best], over.max(), variable, held[best] * sizes[best], sizes[best], gain
                 )
 
-    def _by_charge(self, box: Box, values: Floats) -> Iterator[_Split]:
+    def _by_charge(self, subproblem: Subproblem, values: Floats) -> Iterator[_Branch]:
         instance, program = self._instance, self._program
         if not len(instance.charges):
             return
         taken = np.zeros(len(instance.options), dtype=bool)
         taken[program.options] = values[program.takes] > _NOTHING
-        unpaid = instance.charges.among(taken) & (box.low[program.pays] == 0)
+        unpaid = instance.charges.among(taken) & (subproblem.low[program.pays] == 0)
         for c in np.flatnonzero(unpaid).tolist():
             amount = program.base[program.pays.start + c].max()
-            yield _Split(amount * np.sqrt(amount), amount, program.pays.start + c, 1, gain=amount)
+            yield _Branch(amount * np.sqrt(amount), amount, program.pays.start + c, 1, gain=amount)
 
-    def _by_option(self, values: Floats) -> Iterator[_Split]:
+    def _by_option(self, values: Floats) -> Iterator[_Branch]:
         """Yields the option whose fraction of a table stands for the most load."""
         program, takes = self._program, values[self._program.takes]
         fraction = np.abs(takes - np.rint(takes))
@@ -248,20 +251,20 @@ class Tree:
         loads = (program.base[split] + program.mean[split]).max(axis=1) * fraction[split]
         if len(split) and (load := loads.max()) > _NOTHING:
             variable = int(split[loads.argmax()])
-            score = load * np.sqrt(load) * self._tuning.option_weight
-            yield _Split(score, load, variable, np.ceil(takes[variable]))
+            score = load * np.sqrt(load) / 3  # One table moves the bound less than a height.
+            yield _Branch(score, load, variable, np.ceil(takes[variable]))
 
-    def _halves(self, box: Box, split: _Split) -> tuple[Box, Box]:
+    def _halves(self, subproblem: Subproblem, split: _Branch) -> tuple[Subproblem, Subproblem]:
         program, variable = self._program, split.variable
-        low, high, most = box.low.copy(), box.high.copy(), box.most
+        low, high, most = subproblem.low.copy(), subproblem.high.copy(), subproblem.most
         low[variable], high[variable] = split.at, split.at - 1
         if variable >= program.heights.start:
             d, held = variable - program.heights.start, round(split.at / split.size)
             low[variable] = split.at * (1 - ROUNDING)
-            high[variable] = min(box.high[variable], split.at)
+            high[variable] = min(subproblem.high[variable], split.at)
             high[program.takes][program.largest[:, d] >= low[variable]] = 0
             most = {**most, (d, split.size): held - 1} if held > 1 else most
         elif variable >= program.pays.start:
             having = self._instance.charges.options_with(variable - program.pays.start)
             high[program.takes][np.isin(program.options, having)] = 0
-        return replace(box, low=low), Box(box.low, high, most)
+        return replace(subproblem, low=low), Subproblem(subproblem.low, high, most)

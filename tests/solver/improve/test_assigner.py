@@ -5,8 +5,7 @@ import pytest
 
 from ilp_planner import Objective
 from ilp_planner.solver.anneal.annealer import Annealer
-from ilp_planner.solver.improve.outliner import Outliner
-from ilp_planner.solver.parameters import DEFAULT_PARAMETERS
+from ilp_planner.solver.improve.assigner import Assigner
 from ilp_planner.solver.stopping import StoppingRule
 from tests.support.problems import brute_force, instance_of, option, problem
 
@@ -14,14 +13,14 @@ from tests.support.problems import brute_force, instance_of, option, problem
 def with_ladder(given, ceiling, work=1):
     instance = instance_of(given)
     annealer, stop = Annealer(instance), StoppingRule(work)
-    outliner = Outliner(instance, annealer, random.Random(0), DEFAULT_PARAMETERS)
-    outliner.add_ladder(np.ones(len(instance.options), dtype=bool), ceiling, stop)
-    return outliner
+    assigner = Assigner(instance, annealer, random.Random(0))
+    assigner.add_ladder(np.ones(len(instance.options), dtype=bool), ceiling, stop)
+    return assigner
 
 
-def outlined(given, work):
-    outliner = with_ladder(given, 99, work)
-    found = [outliner.improve_next(99, 0, StoppingRule(0.05)) for _ in range(3)]
+def assigned(given, work):
+    assigner = with_ladder(given, 99, work)
+    found = [assigner.improve_next(99, 0, StoppingRule(0.05)) for _ in range(3)]
     return min((packing.cost() for packing in found if packing), default=None)
 
 
@@ -42,23 +41,16 @@ def unpackable_whole():
 
 def test_smaller_pieces_are_chosen_where_the_cheapest_cannot_be_packed():
     given = unpackable_whole()
-    assert outlined(given, 1) == pytest.approx(brute_force(given))
+    assert assigned(given, 1) == pytest.approx(brute_force(given))
 
 
-def test_no_tree_is_begun_whose_first_solve_would_take_all_of_the_work():
-    assert outlined(unpackable_whole(), 1e-6) is None
+def test_no_branching_is_begun_whose_first_solve_would_take_all_of_the_work():
+    assert assigned(unpackable_whole(), 1e-6) is None
 
 
-def test_an_outline_is_improved_however_badly_it_is_packed_at_first():
-    outliner = with_ladder(three_and_two(61), ceiling=6.1)
-    assert outliner.improve_next(6.1, 0, StoppingRule(1)).cost() == 6
-
-
-@pytest.mark.parametrize(("work", "cost", "effort"), [(1, 6, 1), (0, None, 1.5)])
-def test_only_an_outline_that_packs_badly_raises_the_effort(work, cost, effort):
-    outliner = with_ladder(three_and_two(65), ceiling=20)
-    found = outliner.improve_next(20, 0, StoppingRule(work))
-    assert (found and found.cost(), outliner.effort) == (cost, effort)
+def test_an_assignment_is_improved_however_badly_it_is_packed_at_first():
+    assigner = with_ladder(three_and_two(61), ceiling=6.1)
+    assert assigner.improve_next(6.1, 0, StoppingRule(1)).cost() == 6
 
 
 def test_a_packing_that_is_nearly_right_is_mended_before_it_is_annealed(monkeypatch):
