@@ -60,7 +60,7 @@ class SolverParameters:
     round_growth: float = 1.6
     most_round_share: float = 0.25
     progress: float = 0.1  # A gap has narrowed once it is this share less than before.
-    patient_gap: float = 40  # A gap of so many times the asked one is worked on to the end.
+    patient_gap: float = 80  # A gap of so many times the asked one is worked on to the end.
 
     # The deadline comes early enough for a greedy plan, the check and the caller's own work.
     kept_share: float = 0.03
