@@ -10,7 +10,7 @@ from torchrec.distributed.planner import constants
 
 from benchmarks.runner import Job, Row, markdown
 from benchmarks.workloads import Case
-from ilp_planner.adapter.price.foreign import price_plan
+from ilp_planner.planning.checking import check_plan
 from ilp_planner.planning.pricing import catalog_of, problem_of
 from ilp_planner.planning.stock import run_stock
 from ilp_planner.problem.loads import PlanLoads
@@ -42,7 +42,7 @@ def _trial(case: Case, draws: int) -> Row:
         request = varied.request()
         catalog = catalog_of(request)
         problem = problem_of(request, catalog)
-        priced = [price_plan(catalog, problem, plan, ()) for plan in plans]
+        priced = [check_plan(catalog, problem, plan, ()) for plan in plans]
         stock, ours = (PlanLoads(one.problem, one.plan or ()) for one in priced)
         gains.append(
             [

@@ -17,7 +17,7 @@ from benchmarks.peers import figures
 from benchmarks.runner import Job, Row, markdown
 from benchmarks.workloads import Case, generate
 from ilp_planner import NoPlanError, OutOfTimeError, Problem, SolverOptions
-from ilp_planner.adapter.price.foreign import price_plan
+from ilp_planner.planning.checking import check_plan
 from ilp_planner.planning.pipeline import plan_model
 from ilp_planner.planning.pricing import catalog_of, problem_of
 from ilp_planner.planning.request import search_for
@@ -103,7 +103,7 @@ def instance(seed: int, ablate: bool = False) -> Row:
         "stock": None,
         "stock_stopped": stock.stopped,
     }
-    priced = price_plan(catalog, untied, stock.plan, ()) if stock.plan else None
+    priced = check_plan(catalog, untied, stock.plan, ()) if stock.plan else None
     if priced and priced.plan and not priced.faults:
         costs = PlanLoads(priced.problem, priced.plan)
         row["stock"] = {

@@ -21,6 +21,7 @@ from .files.saved import load_plan as load_plan
 from .files.saved import load_problem as load_problem
 from .files.saved import save_plan as save_plan
 from .files.saved import save_problem as save_problem
+from .integration.execution import plan_execution as plan_execution
 from .integration.groups import plan_2d as plan_2d
 from .integration.loader import ILPPlanLoader as ILPPlanLoader
 from .integration.loader import load_sharding_plan as load_sharding_plan
@@ -35,9 +36,8 @@ from .measure.traffic import traffic_from_batches as traffic_from_batches
 from .memory.checkpoints import apply_checkpoints as apply_checkpoints
 from .memory.estimator import MemoryEstimate as MemoryEstimate
 from .memory.estimator import MemoryEstimator as MemoryEstimator
-from .memory.execution import plan_execution as plan_execution
-from .memory.plan import ModelExecutionPlan as ModelExecutionPlan
 from .memory.reservation import TracedStorageReservation as TracedStorageReservation
+from .planning.execution.plan import ModelExecutionPlan as ModelExecutionPlan
 from .problem.budgets import Budget as Budget
 from .problem.data import Capacity as Capacity
 from .problem.data import Option as Option

@@ -15,7 +15,8 @@ AGAINST_BRUTE_FORCE = """
 import dataclasses, math
 import ilp_planner
 from ilp_planner import NoPlanError, Objective, PlacementRules, Setup, SolverOptions
-from ilp_planner import load_problem, save_problem, solve
+from ilp_planner import Goals, load_problem, save_problem, solve
+from ilp_planner.commands.parsing import parse_flags
 from benchmarks.scip import solve_textbook
 from tests.support.seeds import some
 from tests.support.problems import GIB, brute_force, random_problem
@@ -53,7 +54,7 @@ assert {word!r} in CliRunner().invoke(app, ["plan", "--help"], env=dict(COLUMNS=
         (
             "Add a placement rule",
             4,
-            "rules=Setup(different_hosts=['t0,t1']).rules()",
+            "rules=parse_flags(Setup(different_hosts=['t0,t1']), Goals()).rules",
             "1",
             "--different-hosts",
         ),

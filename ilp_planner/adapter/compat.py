@@ -8,7 +8,6 @@ import dataclasses
 import inspect
 import re
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -37,7 +36,7 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingCollection
 
 from ilp_planner.install import TESTED_TORCHREC
 from ilp_planner.problem.data import Run
-from ilp_planner.problem.errors import PlanningWarning
+from ilp_planner.problem.errors import warn
 
 HAS_INPUT_DIST = "input_dist_comms" in {field.name for field in dataclasses.fields(Perf)}
 HAS_SSD = "ssd" in {field.name for field in dataclasses.fields(Storage)}
@@ -71,12 +70,10 @@ def priced_as(sharding_type: str, shards: int) -> str:
 
 def warn_if_untested() -> None:
     if not is_tested():
-        warnings.warn(
+        warn(
             f"TorchRec {'.'.join(map(str, release()))} is newer than the releases that ilp-planner "
             f"is tested with ({', '.join(TESTED_TORCHREC)}). Compare a few steps' outputs with the "
-            "unsharded model's.",
-            PlanningWarning,
-            stacklevel=3,
+            "unsharded model's."
         )
 
 
@@ -264,10 +261,6 @@ def check_context_hash(planner: Any) -> None:
 
 def record_timeout(planner: Any, seconds: float | None) -> None:
     planner._timeout_seconds = seconds
-
-
-def set_reservation(planner: Any, reservation: Any) -> None:
-    planner._storage_reservation = reservation
 
 
 def reserved_share(reservation: Any) -> float:

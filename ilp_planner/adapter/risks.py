@@ -1,8 +1,7 @@
 """Warns of what a valid plan cannot mend: tables that will not run, or not train, as they are."""
 
-import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +18,11 @@ from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.read.kernels import kernel_arguments
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.adapter.training import change_of_training
-from ilp_planner.problem.assumptions import declares_sgd
 from ilp_planner.problem.data import Option, Problem
-from ilp_planner.problem.errors import PlanningWarning
+from ilp_planner.problem.priced_for import declares_sgd
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.shard_ids import ids_by_rank, peak_ratio
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 _TOWERS = (EmbeddingTower, EmbeddingTowerCollection)
 _CUDA_MODULES = (*_TOWERS, ITEPEmbeddingBagCollection, ITEPEmbeddingCollection)
@@ -273,8 +271,8 @@ def _shared_risks(model: Model, options: Iterable[Sequence[Option]]) -> dict[str
     return names
 
 
-def warn_of_other_training(tables: Iterable[ModelTable | None], saved: PlanResult) -> None:
-    """Warns of a saved plan that changes the training of optimizers which it was not made for."""
+def other_training(tables: Iterable[ModelTable | None], saved: PlanResult) -> Iterator[str]:
+    """Finds a saved plan that changes the training of optimizers which it was not made for."""
     names = defaultdict(list)
     for table, (old, option, _) in zip(tables, saved.choices(), strict=True):
         if table and (change := change_of_training(table, option)):
@@ -283,26 +281,26 @@ def warn_of_other_training(tables: Iterable[ModelTable | None], saved: PlanResul
             if is_assumed or planned_for != table.optimizer.name:
                 words = f"the saved plan was made for another optimizer, and {change}"
                 names[f"{words}. Plan afresh, for this model"].append(table.facts.full_name)
-    _warn(names)
+    return _findings(names)
 
 
-def warn_of_risks(model: Model, result: PlanResult) -> None:
-    """Gives one warning for each risk, which names the tables that have it."""
+def risks_of(model: Model, result: PlanResult) -> Iterator[str]:
+    """Gives one finding for each risk, which names the tables that have it."""
     names = _shared_risks(model, ([option] for _, option, _ in result.choices()))
     if clashing := _tower_tables_that_clash(model, result):
         names[_CLASH] = clashing
     if overflowing := _tables_past_int32(model, result):
         names[_OVERFLOW] = overflowing
     names |= _replicated_to_run(model, result)
-    _warn(names)
+    return _findings(names)
 
 
-def warn_of_certain_risks(model: Model, problem: Problem) -> None:
-    """Warns without a plan, of the risks that no choice of options avoids."""
-    _warn(_shared_risks(model, (table.options for table in problem.tables)))
+def certain_risks(model: Model, problem: Problem) -> Iterator[str]:
+    """Finds, without a plan, the risks that no choice of options avoids."""
+    return _findings(_shared_risks(model, (table.options for table in problem.tables)))
 
 
-def _warn(names: Mapping[str, Sequence[str]]) -> None:
+def _findings(names: Mapping[str, Sequence[str]]) -> Iterator[str]:
     for words, some in names.items():
         about = f"Table{'s' * (len(some) > 1)} {format_list(some, 20)}"
-        warnings.warn(f"{about}: {words}.", PlanningWarning, stacklevel=5)
+        yield f"{about}: {words}."

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import combinations
 
 from ilp_planner.analysis.probing import shrink
-from ilp_planner.analysis.trials import probe
+from ilp_planner.analysis.what_if import probe
 from ilp_planner.problem.data import TIERS, Problem, Table
 from ilp_planner.problem.goals import format_goal
 from ilp_planner.problem.rules.base import Rule

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from ilp_planner.analysis.conflict import Conflict, exceeds_cluster, find_conflict, least_bytes
-from ilp_planner.analysis.fixes import Fix, find_fixes
+from ilp_planner.analysis.fixes import Fix, MoreFixes, find_fixes
 from ilp_planner.analysis.parameters import TUNING
-from ilp_planner.analysis.probing import Reprice
+from ilp_planner.describe.summary import what_shrinks_buffers
 from ilp_planner.problem.data import TIERS, Option, Problem, Table, device_tier
 from ilp_planner.problem.errors import NoPlanError
 from ilp_planner.problem.own_batch import batch_overflows, own_batch_bytes
-from ilp_planner.problem.summary import what_shrinks_buffers
-from ilp_planner.problem.wording import format_apart, format_bytes, format_list, join_lines, plural
 from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.wording import format_apart, format_bytes, format_list, join_lines, plural
 
 
 @dataclass(frozen=True)
@@ -38,13 +37,10 @@ class Diagnosis:
         return self.message
 
 
-def diagnose(problem: Problem, stop: StoppingRule, reprice: Reprice | None = None) -> Diagnosis:
-    """Diagnoses a problem that is proved to have no plan.
-
-    Without `reprice`, no fix is tried that would change the prices.
-    """
-    conflict = find_conflict(problem, stop.share_with_time(TUNING.conflict_share))
-    fixes = find_fixes(problem, conflict, reprice, stop)
+def diagnose(problem: Problem, stop: StoppingRule, more: MoreFixes | None = None) -> Diagnosis:
+    """Diagnoses a problem that is proved to have no plan."""
+    conflict = find_conflict(problem, stop.share_with_time())
+    fixes = [*find_fixes(problem, conflict, stop), *(more(conflict, stop) if more else ())]
     lines = _describe(conflict)
     if fixes:
         lines += ["A plan was found with each of these changes:"]
@@ -54,9 +50,9 @@ def diagnose(problem: Problem, stop: StoppingRule, reprice: Reprice | None = Non
     return Diagnosis(*about, tuple(fixes), join_lines(lines), exceeds_cluster(problem))
 
 
-def diagnosed(error: NoPlanError, problem: Problem, reprice: Reprice | None = None) -> NoPlanError:
+def diagnosed(error: NoPlanError, problem: Problem, more: MoreFixes | None = None) -> NoPlanError:
     """Returns the error with a diagnosis, which takes a few seconds beyond any timeout."""
-    diagnosis = diagnose(problem, StoppingRule(TUNING.diagnosis_work), reprice)
+    diagnosis = diagnose(problem, StoppingRule(TUNING.diagnosis_work), more)
     lines = [diagnosis.message, *filter(None, [error.detail])]
     return NoPlanError("\n".join(lines), diagnosis=diagnosis)
 

@@ -5,23 +5,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from ilp_planner.analysis.bottleneck import what_limits
 from ilp_planner.analysis.conflict import user_rules, uses_tier
 from ilp_planner.analysis.parameters import TUNING
-from ilp_planner.analysis.trials import attempt, attempt_each
+from ilp_planner.analysis.what_if import what_if
 from ilp_planner.problem.data import TIERS, Option, Problem, Table, shard_ms
 from ilp_planner.problem.goals import format_goal
 from ilp_planner.problem.rating import Rating, rate_result
 from ilp_planner.problem.result import PlanResult, cost_and_bound, figures_of
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.problem.shard_ids import overloads
-from ilp_planner.problem.timeline import what_limits
 from ilp_planner.problem.variations import (
     AMPLE_BYTES,
     with_more,
     with_options,
 )
-from ilp_planner.problem.wording import format_list
 from ilp_planner.solver.starting import start_search
+from ilp_planner.wording import format_list
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,13 @@ def explain_plan(
     stop = one.step(one.work * (len(variations) + 1))
     if problem.step_model and not cost_and_bound(result)[1]:  # It was priced by another profile.
         share = stop.share_with_time(1 / (len(variations) + 1))
-        if again := attempt(problem, share, [result.placements])[1]:
+        if again := what_if(problem, share, starts=[result.placements]).result:
             result = figures_of(problem, result.placements, cost_and_bound(again)[1])
-    trials = list(attempt_each(variations, stop, on_trial, starts))
+    trials = []
+    for number, (name, changed) in enumerate(variations.items()):
+        on_trial(name)
+        share = stop.share_with_time(1 / (len(variations) - number))
+        trials.append(what_if(changed, share, name, starts).rating)
     if index is None:
         findings = [
             *_limits(result, trials),
@@ -85,7 +89,7 @@ def _lifted(problem: Problem) -> Iterator[tuple[str, Callable[[], Problem]]]:
     for position, tier in enumerate(TIERS):
         if uses_tier(problem, position):
             yield f"unlimited {tier.upper()}", partial(with_more, problem, tier, AMPLE_BYTES)
-    for words, drop in list(user_rules(problem))[: TUNING.most_rules_lifted]:
+    for words, drop in list(user_rules(problem))[: TUNING.most_trials]:
         yield f"no {words.removeprefix('the ')}", partial(drop, problem)
 
 
@@ -139,12 +143,8 @@ def _slowest_rank(result: PlanResult) -> Iterator[str]:
     mean = sum(load.total_ms for load in loads) / len(loads)
     name, share = shares.most_common(1)[0]
     cause = "the total work, which is spread evenly"
-    if mean < TUNING.even_above * slowest.total_ms:
-        cause = (
-            f"one table, {name}"
-            if share > TUNING.dominant_above
-            else "shards that do not divide evenly"
-        )
+    if mean < 0.95 * slowest.total_ms:
+        cause = f"one table, {name}" if share > 0.5 else "shards that do not divide evenly"
     yield f"max_rank is set by {cause}: ranks average {mean / slowest.total_ms:.0%} of the slowest."
     yield (
         f"The slowest is rank {slowest.rank}, at {slowest.total_ms:.3f} ms: "

@@ -1,16 +1,13 @@
 """The smallest changes that give a problem a plan. Each is confirmed by finding that plan."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ilp_planner.analysis.conflict import Conflict, least_bytes, user_rules
-from ilp_planner.analysis.parameters import TUNING
-from ilp_planner.analysis.probing import Changes, Reprice, least, rank_counts
-from ilp_planner.analysis.trials import probe
-from ilp_planner.problem.assumptions import batch_size_of, may_replicate
-from ilp_planner.problem.data import MAX_RANKS, TIERS, USUAL_RANKS_PER_HOST, Option, Problem, Table
-from ilp_planner.problem.errors import PlanningError
+from ilp_planner.analysis.probing import least
+from ilp_planner.analysis.what_if import probe
+from ilp_planner.problem.data import TIERS, Option, Problem, Table
 from ilp_planner.problem.own_batch import own_batch_bytes
 from ilp_planner.problem.rating import Outcome
 from ilp_planner.problem.variations import (
@@ -18,8 +15,11 @@ from ilp_planner.problem.variations import (
     with_more,
     with_options,
 )
-from ilp_planner.problem.wording import format_list
 from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.wording import format_list
+
+_MOST_ALLOWED = 3
+"""An error lists at most so many ways to allow more options."""
 
 
 @dataclass(frozen=True)
@@ -37,22 +37,14 @@ class Fix:
     amount: int | None = None
 
 
-def find_fixes(
-    problem: Problem, conflict: Conflict, reprice: Reprice | None, stop: StoppingRule
-) -> list[Fix]:
-    fixes = list(_dropped_rules(problem, conflict, stop.share_with_time(TUNING.rule_fixes_share)))
-    fixes += _free_training(problem, reprice, stop) if reprice else ()
+MoreFixes = Callable[[Conflict, StoppingRule], Iterable[Fix]]
+"""Finds the fixes that take more than the problem, since they change its options or prices."""
+
+
+def find_fixes(problem: Problem, conflict: Conflict, stop: StoppingRule) -> Iterator[Fix]:
+    yield from _dropped_rules(problem, conflict, stop.share_with_time())
     for tier in conflict.tiers:
-        fixes += _more_memory(problem, tier, stop.share_with_time(TUNING.memory_fix_share))
-    if reprice:
-        fixes += _index_dedup(problem, reprice, stop) if conflict.tiers else ()
-        fixes += _stateless_replicas(problem, reprice, stop) if conflict.tiers else ()
-        fixes += _smaller_batch(problem, reprice, stop) if conflict.tiers else ()
-        fixes += _more_options(
-            problem, conflict, reprice, stop.share_with_time(TUNING.option_fixes_share)
-        )
-        fixes += _more_ranks(problem, reprice, stop) if conflict.tiers else ()
-    return fixes
+        yield from _more_memory(problem, tier, stop.share_with_time())
 
 
 def _dropped_rules(problem: Problem, conflict: Conflict, stop: StoppingRule) -> Iterator[Fix]:
@@ -85,17 +77,8 @@ def _more_memory(problem: Problem, tier: str, stop: StoppingRule) -> Iterator[Fi
         yield Fix(tier, words, math.ceil(steps * step))
 
 
-def _index_dedup(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iterator[Fix]:
-    demands = (table.demand for table in problem.tables if table.demand)
-    can_gain = any(d.traffic.distinct_share and not (d.bags or d.index_dedup) for d in demands)
-    changes = Changes(index_dedup=True)
-    if can_gain and problem.device == "cuda" and _outcome(reprice, changes, stop) == "plan":
-        words = "Give the EmbeddingCollectionSharder use_index_dedup=True (--index-dedup)."
-        yield Fix("index_dedup", words)
-
-
-def _free_training(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iterator[Fix]:
-    free = reprice(Changes(frees_training=True))
+def free_training(problem: Problem, free: Problem, stop: StoppingRule) -> Iterator[Fix]:
+    """`free` is the problem as it is under `keep_training=False`."""
     pairs = zip(problem.tables, free.tables, strict=True)
     if (
         any(len(old.options) < len(new.options) for old, new in pairs)
@@ -107,67 +90,13 @@ def _free_training(problem: Problem, reprice: Reprice, stop: StoppingRule) -> It
         )
 
 
-def _stateless_replicas(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iterator[Fix]:
-    is_assumed = problem.conditions and not problem.conditions.dense_optimizer
-    changes = Changes(dense_optimizer="sgd")
-    if is_assumed and may_replicate(problem) and _outcome(reprice, changes, stop) == "plan":
-        yield Fix(
-            "dense_optimizer",
-            "If plain SGD trains replicated tables, and not Adam, pass dense_optimizer='sgd' "
-            "(--dense-optimizer sgd).",
-        )
-
-
-def _smaller_batch(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iterator[Fix]:
-    """Halves the batch as often as it takes, if a step's buffers are what does not fit."""
-    batch, stop = batch_size_of(problem) or 1, stop.share_with_time(TUNING.memory_fix_share)
-
-    def outcome_of(halvings: int) -> Outcome:
-        return _outcome(reprice, Changes(batch_size=batch >> halvings), stop)
-
-    most = batch.bit_length() - 1
-    if most and outcome_of(most) == "plan":
-        smaller = batch >> (least(outcome_of, most) or most)
-        yield Fix("batch_size", f"Use a batch of {smaller:,} a rank, not {batch:,}.", smaller)
-
-
-def _outcome(reprice: Reprice, changes: Changes, stop: StoppingRule) -> Outcome:
-    if stop.is_met():
-        return "out_of_time"
-    try:
-        problem = reprice(changes)
-        stop.count(TUNING.repricing_work_per_table * len(problem.tables))
-        return probe(problem, stop)
-    except PlanningError:
-        return "out_of_time"
-
-
-def _more_ranks(problem: Problem, reprice: Reprice, stop: StoppingRule) -> Iterator[Fix]:
-    world, host = len(problem.ranks), problem.ranks_per_host
-    host = max(host, USUAL_RANKS_PER_HOST) if host == world else host
-    most = min(MAX_RANKS, TUNING.most_rank_growth * world)
-    counts = [count for count in rank_counts(host, most) if count > world]
-
-    def outcome_of(number: int) -> Outcome:
-        return _outcome(reprice, Changes(ranks=counts[number - 1]), stop)
-
-    number = least(outcome_of, len(counts))
-    if number:
-        yield Fix("ranks", f"Use {counts[number - 1]} ranks.", counts[number - 1])
-
-
-def _more_options(
-    problem: Problem, conflict: Conflict, reprice: Reprice, stop: StoppingRule
+def more_options(
+    problem: Problem, free: Problem, names: list[str], stop: StoppingRule
 ) -> Iterator[Fix]:
-    """Allows one more sharding type or kernel: to one table if that is enough, or else to all."""
-    suspects = sorted(conflict.core.tables, key=lambda table: -table.weight_bytes)
-    names = [table.full_name for table in suspects]
-    if stop.is_met():
-        return
-    try:
-        free = reprice(Changes(unconstrained=frozenset(names)))
-    except PlanningError:
-        return
+    """Allows one more sharding type or kernel: to one table if that is enough, or else to all.
+
+    `free` is the problem without the named tables' constraints. The largest is named first.
+    """
     had = {t.full_name: {(o.sharding_type, o.kernel) for o in t.options} for t in problem.tables}
     new = [
         (option.sharding_type, option.kernel)
@@ -195,11 +124,10 @@ def _more_options(
     extras = sorted(
         {name for pair in new for name in pair}, key=lambda n: (n != "row_wise", "fused" in n, n)
     )
-    for some in [[name] for name in names[: TUNING.single_table_fixes]] + [names] * (
-        len(names) > 1
-    ):
+    largest_alone = [[name] for name in names[:2]]
+    for some in [*largest_alone, names] if names[1:] else largest_alone:
         for extra in extras:
-            if found < TUNING.most_option_fixes and fits(some, extra):
+            if found < _MOST_ALLOWED and fits(some, extra):
                 found += 1
                 yield Fix("allow", f"Allow {extra} for {format_list(some)}.")
         if found:

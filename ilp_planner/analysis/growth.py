@@ -8,7 +8,7 @@ import numpy as np
 from ilp_planner.problem.arrays import Floats
 from ilp_planner.problem.data import TIERS, Plan, Problem, choices_of
 from ilp_planner.problem.goals import PEAK_HBM
-from ilp_planner.problem.wording import format_ranks
+from ilp_planner.wording import format_ranks
 
 
 @dataclass(frozen=True)

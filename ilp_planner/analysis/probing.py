@@ -1,39 +1,12 @@
 """Searches for the least that is enough, by asking again and again whether there is a plan."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
-from ilp_planner.analysis.parameters import TUNING
-from ilp_planner.problem.data import Problem
 from ilp_planner.problem.rating import Outcome
 from ilp_planner.solver.stopping import StoppingRule
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Changes:
-    """Changes that alter prices, so that the model must be priced again.
-
-    Attributes:
-        ranks: Another number of ranks, each like the smallest one now.
-        unconstrained: Tables, by full name, that may take any sharding type and kernel.
-        index_dedup: Sequence tables send only their distinct ids.
-        batch_size: Another batch on each rank.
-        frees_training: Options that change how a table is trained are allowed.
-        dense_optimizer: What trains the replicated tables.
-    """
-
-    ranks: int | None = None
-    unconstrained: frozenset[str] = frozenset()
-    index_dedup: bool = False
-    batch_size: int | None = None
-    frees_training: bool = False
-    dense_optimizer: str | None = None
-
-
-Reprice = Callable[[Changes], Problem]
 
 
 def shrink(
@@ -70,7 +43,7 @@ def least(outcome_of: Callable[[int], Outcome], most: int) -> int | None:
         if outcome_of(guess) == "plan":
             high = guess
         else:
-            low, step = guess, step * TUNING.guess_growth
+            low, step = guess, step * 4
     return high
 
 

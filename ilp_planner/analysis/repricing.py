@@ -1,25 +1,27 @@
 """Prices a saved problem or plan by another profile, which needs no torch."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 
 from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.costs.step_prices import pricer_for, with_profile
 from ilp_planner.files.profiles import ProfileLike, as_profile
-from ilp_planner.problem.data import Problem
-from ilp_planner.problem.errors import PlanningWarning
+from ilp_planner.problem.data import Problem, chosen_kernels
+from ilp_planner.problem.errors import warn
 from ilp_planner.problem.goals import STEP_TIME
 from ilp_planner.problem.result import PlanResult, cost_and_bound, figures_of
 
 
-def warn_of_doubts(
-    profile: MachineProfile | None, problem: Problem, kernels: Iterable[str]
-) -> None:
-    """Warns of each way in which the profile is a poor guide to a plan with these kernels."""
-    if profile is not None:
-        for doubt in pricer_for(problem, profile).doubts(problem.device, sorted(set(kernels))):
-            warnings.warn(doubt, PlanningWarning, stacklevel=4)
+def doubts_of(
+    profile: MachineProfile | None, problem: Problem, kernels: Iterable[str] = (), device: str = ""
+) -> list[str]:
+    """Finds each way in which the profile is a poor guide to a plan with these kernels.
+
+    `device` is the kind that runs the plan, if it is priced as another.
+    """
+    if profile is None:
+        return []
+    return list(pricer_for(problem, profile).doubts(device or problem.device, sorted(set(kernels))))
 
 
 def repriced(problem: Problem, given: ProfileLike | None, kernels: Iterable[str] = ()) -> Problem:
@@ -27,7 +29,7 @@ def repriced(problem: Problem, given: ProfileLike | None, kernels: Iterable[str]
     if (profile := as_profile(given)) is None:
         return problem
     problem = with_profile(problem, profile)
-    warn_of_doubts(profile, problem, kernels)
+    warn(*doubts_of(profile, problem, kernels))
     return problem
 
 
@@ -35,7 +37,7 @@ def repriced_result(result: PlanResult, given: ProfileLike | None) -> PlanResult
     """Returns the same plan's figures. A bound that rests on the old step prices is dropped."""
     if given is None:
         return result
-    problem = repriced(result.problem, given, (option.kernel for _, option, _ in result.choices()))
+    problem = repriced(result.problem, given, chosen_kernels(result.problem, result.placements))
     objective = problem.objective
     is_counted = problem.replicas or STEP_TIME.name in (objective.minimize, *objective.limits)
     if problem != result.problem and is_counted:

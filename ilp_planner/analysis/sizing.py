@@ -9,8 +9,7 @@ from ilp_planner.analysis.conflict import least_weight_bytes
 from ilp_planner.analysis.parameters import TUNING
 from ilp_planner.analysis.probing import least
 from ilp_planner.analysis.sizes import Size, SizeRating
-from ilp_planner.analysis.trials import Notify, any_plan, attempt, probe
-from ilp_planner.problem.assumptions import batch_size_of
+from ilp_planner.analysis.what_if import Notify, any_plan, probe, what_if
 from ilp_planner.problem.data import (
     USUAL_RANKS_PER_HOST,
     Capacity,
@@ -20,7 +19,8 @@ from ilp_planner.problem.data import (
     is_offloaded,
 )
 from ilp_planner.problem.goals import PEAK_HBM, goal_named
-from ilp_planner.problem.rating import Outcome, Rating, rate_result
+from ilp_planner.problem.priced_for import batch_size_of
+from ilp_planner.problem.rating import Outcome, Rating
 from ilp_planner.problem.result import cost_and_bound, relative_gap
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.problem.variations import (
@@ -31,11 +31,15 @@ from ilp_planner.problem.variations import (
     with_objective,
     with_options,
 )
-from ilp_planner.problem.wording import GIB, format_bytes, plural
 from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.wording import GIB, format_bytes, plural
 
 HBM_STEP_BYTES = GIB / 10
 BATCH_STEPS_PER_DOUBLING = 16
+_HBM_FACTORS = 1, 1.25, 1.5, 2
+"""Costs are shown at these multiples of the least HBM."""
+_LOOK_AHEAD = 8
+"""Sizes that are so many times an undecided one are slow to price, so they wait for its answer."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +75,8 @@ class Sizer:
         self.notify(name)
         if not candidates:
             return "no_plan", []
-        outcome, result = any_plan(self._allowed(candidates[-1].problem), stop)
-        return outcome, [result.placements] if result else []
+        trial = any_plan(self._allowed(candidates[-1].problem), stop)
+        return trial.rating.outcome, [trial.result.placements] if trial.result else []
 
     def _costs(
         self, builds: Mapping[str, Callable[[], Sequence[Candidate]]], starts: Sequence[Plan]
@@ -86,11 +90,10 @@ class Sizer:
             candidates, ratings = build(), []
             for done, one in enumerate(candidates):
                 left = (len(builds) - number) * len(candidates) - done
-                share = self.stop.share_with_time(1 / left)
-                outcome, result = attempt(
-                    self._allowed(one.problem), share, starts, least_work=TUNING.first_look_work
-                )
-                rating = rate_result(name, result) if result else Rating(name, outcome)
+                least_work = TUNING.first_look_work
+                deadline = self.stop.deadline.part(1 / left, least_seconds=least_work)
+                share = self.stop.step(max(self.stop.work_left / left, least_work), deadline)
+                rating = what_if(self._allowed(one.problem), share, name, starts).rating
                 ratings.append(_with_throughput(rating, one))
             costs.append(
                 max(
@@ -120,7 +123,7 @@ class Sizer:
         """
         fewest = self._fewest_for_weights(sample)
         counts, known = [count for count in counts if count >= fewest], self.resident
-        searching = self.stop.share_with_time(TUNING.rank_search_share)
+        searching = self.stop.share_with_time()
         found, plans = known.least if known else None, list[Plan]()
         undecided = [count for count in counts if not found or count < found]
         work = TUNING.first_look_work * (TUNING.look_growth if sample.objective.limits else 1)
@@ -131,7 +134,7 @@ class Sizer:
                 for ranks in reversed(part) if found and part is not spaced else part:
                     if ranks not in undecided or ranks > too_far or searching.is_met():
                         continue
-                    searching.count(TUNING.pricing_work_per_rank * ranks)
+                    searching.count(searching.rates.rank_set_up * ranks)
                     name = plural(ranks, "rank")
                     outcome, some = self._look(name, build(ranks), searching.at_most(work))
                     if outcome == "plan":
@@ -139,7 +142,7 @@ class Sizer:
                     elif outcome == "no_plan":
                         undecided.remove(ranks)
                     else:
-                        too_far = min(too_far, TUNING.look_ahead * ranks)
+                        too_far = min(too_far, _LOOK_AHEAD * ranks)
             work *= TUNING.look_growth
         if found is None:
             return Size(self.offloading, None, not undecided, ())
@@ -158,7 +161,7 @@ class Sizer:
         """A batch is taken to fit whenever a larger one does."""
         batches, searching = (
             _batch_sizes(limit),
-            self.stop.share_with_time(TUNING.rank_search_share),
+            self.stop.share_with_time(),
         )
         low, high, proved, plans = -1, len(batches), True, list[Plan]()
         while high - low > 1 and not searching.is_met():
@@ -184,10 +187,10 @@ class Sizer:
         ample = with_objective(
             with_more(problem, "hbm", AMPLE_BYTES), minimize=PEAK_HBM.name, then=()
         )
-        step = self.stop.share_with_time(TUNING.least_hbm_share)
-        outcome, result = attempt(ample, step, options=SolverOptions())
-        if result is None:
-            return Size(self.offloading, None, outcome == "no_plan", ())
+        step = self.stop.share_with_time()
+        trial = what_if(ample, step, options=SolverOptions())
+        if (result := trial.result) is None:
+            return Size(self.offloading, None, trial.rating.outcome == "no_plan", ())
         fixed = [fixed_reserve_bytes(problem, r) + r.batch_hbm_bytes for r in problem.ranks]
         bound = cost_and_bound(result)[1]
         loads = zip(result.rank_loads, fixed, strict=True)
@@ -199,7 +202,7 @@ class Sizer:
         def resized(size: int) -> list[Candidate]:
             return [replace(one, problem=on_devices(one.problem, hbm=size)) for one in candidates]
 
-        totals = [_bytes_of(round(steps * factor)) for factor in TUNING.hbm_factors]
+        totals = [_bytes_of(round(steps * factor)) for factor in _HBM_FACTORS]
         costs = self._costs(
             {format_bytes(n): partial(resized, n) for n in totals}, [result.placements]
         )
@@ -207,7 +210,7 @@ class Sizer:
 
     def _between(self, problem: Problem, low: int, high: int) -> tuple[int, int]:
         """Returns the fewest steps of HBM that are found to fit, and the fewest that may."""
-        stop, may_fit = self.stop.share_with_time(TUNING.least_hbm_share), low
+        stop, may_fit = self.stop.share_with_time(), low
 
         def outcome_of(number: int) -> Outcome:
             nonlocal may_fit
@@ -222,7 +225,7 @@ class Sizer:
 def without_and_with_offloading(
     size: Callable[[Sizer], Size], stop: StoppingRule, notify: Notify
 ) -> tuple[Size, Size]:
-    resident = size(Sizer(False, stop.share_with_time(TUNING.resident_share), notify))
+    resident = size(Sizer(False, stop.share_with_time(), notify))
     return resident, size(Sizer(True, stop, notify, resident))
 
 

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from ilp_planner.analysis.diagnosis import diagnosed
-from ilp_planner.analysis.repricing import warn_of_doubts
+from ilp_planner.analysis.repricing import doubts_of
 from ilp_planner.costs.step_prices import with_profile
 from ilp_planner.files.profiles import ProfileLike, as_profile
 from ilp_planner.problem.budgets import Budget, with_budgets
-from ilp_planner.problem.data import Problem
-from ilp_planner.problem.errors import NoPlanError
+from ilp_planner.problem.data import Problem, chosen_kernels
+from ilp_planner.problem.errors import NoPlanError, warn
 from ilp_planner.problem.goals import STEP_TIME, goal_named
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import Objective, SolverOptions
@@ -58,5 +58,5 @@ def solve(
         result = check(insist_on_plan(problem, search), search)
     except NoPlanError as error:
         raise diagnosed(error, problem) from None
-    warn_of_doubts(profile, problem, (option.kernel for _, option, _ in result.choices()))
+    warn(*doubts_of(profile, problem, chosen_kernels(problem, result.placements)))
     return result

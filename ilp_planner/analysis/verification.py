@@ -7,15 +7,16 @@ import numpy as np
 
 from ilp_planner.analysis.growth import Growth
 from ilp_planner.analysis.repricing import repriced
+from ilp_planner.describe.assumptions import assumption_rows
 from ilp_planner.files.claims import false_claims
 from ilp_planner.files.profiles import ProfileLike
 from ilp_planner.files.saved import read_plan
 from ilp_planner.files.text import PathLike
-from ilp_planner.problem.assumptions import assumption_rows, recomputed_in
 from ilp_planner.problem.checker import find_faults, find_malformed
 from ilp_planner.problem.data import Plan, Problem
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.loads import PlanLoads
+from ilp_planner.problem.priced_for import recomputed_in
 from ilp_planner.problem.rating import Rating, rate_plan
 from ilp_planner.problem.result import figures_of
 from ilp_planner.problem.variations import on_devices

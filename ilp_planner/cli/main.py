@@ -24,11 +24,11 @@ from ilp_planner.commands.settings import Goals, Setup
 from ilp_planner.commands.size import nothing_fits, parse_prices, save_sizing, size_cluster
 from ilp_planner.commands.verify import verify_tables
 from ilp_planner.costs.devices import DEVICES
+from ilp_planner.describe.assumptions import assumption_rows
 from ilp_planner.files.numbers import parse_sizes
 from ilp_planner.files.saved import load_plan, result_fields
-from ilp_planner.problem.assumptions import assumption_rows
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.report import documents, grids, text
+from ilp_planner.report import grids, text
 
 app = typer.Typer(
     help="Plans the sharding of TorchRec embedding tables, with a proved bound.\n\n"
@@ -60,7 +60,7 @@ def _deliver(out: Output, planned: Planned, output: str | None, html: str | None
     out.data["conditions"] = assumption_rows(result.problem)
     out.parts = [text.placements(result), *repr(result).split("\n")]
     if planned.groups:
-        out.data["groups"] = documents.groups(planned.groups)
+        out.data["groups"] = planned.groups
         out.parts += ["", text.table(grids.groups(planned.groups))]
         out.parts += text.chosen_group(result, planned.groups).split("\n")
     if execution:
@@ -167,7 +167,7 @@ def verify(
             raise InvalidInputError("--batch-size and --optimizer need --tables, to price again.")
         else:
             verdict = verify_plan(plan, **sizes, profile=profile)
-        out.data = documents.verification(verdict)
+        out.data = vars(verdict)
         out.parts, out.failed = text.verification(verdict), not verdict.valid
 
 
@@ -192,7 +192,7 @@ def explain(
             result, table, timeout_seconds=timeout, work=work, on_trial=out.progress
         )
         conditions = assumption_rows(result.problem)
-        out.data = {**documents.explanation(found), "conditions": conditions}
+        out.data = {**vars(found), "conditions": conditions}
         out.parts = [
             *found.findings,
             text.table(grids.trials(found.goal, found.trials)),
@@ -224,7 +224,7 @@ def compare(
             found = compare_plans(source, second, profile=setup.profile)
         else:
             found = compare_planners(source, setup, goals, on_progress=out.progress)
-        out.data = documents.comparison(found)
+        out.data = vars(found)
         out.parts = [*text.comparison(found), text.estimates(found.contenders)]
         out.parts += text.conditions(found.conditions)
 
@@ -267,7 +267,7 @@ def size(
         if not any(one.fits for one in found.sizes):
             raise nothing_fits(found)
         save_sizing(found, html, out.progress)
-        out.data = documents.sizing(found)
+        out.data = vars(found)
         out.parts = text.sizing(found) + [f"Saved {html}"] * bool(html)
 
 
@@ -306,7 +306,7 @@ def demo(profile: Profile = None, as_json: Json = False) -> None:
     """
     with terminal(as_json) as out:
         found = demo_command.demo(out.progress, profile=profile)
-        out.data = {name: documents.comparison(one) for name, one in found.items()}
+        out.data = found
         parts: list[Any] = []
         for name, compared in found.items():
             parts += [demo_command.title_of(name), *text.comparison(compared), ""]

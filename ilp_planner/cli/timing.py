@@ -27,8 +27,6 @@ def calibrate(
     profile: Annotated[
         str | None,
         typer.Option(
-            "--profile",
-            "--preset",
             help=f"With --nccl-tests, what gives the rest: a file, or one of {', '.join(PRESETS)}. "
             "Default: the preset for the GPU that the logs name.",
         ),

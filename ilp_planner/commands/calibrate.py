@@ -1,7 +1,6 @@
 """`calibrate`, which times the cluster that it is started on, or reads logs of nccl-tests."""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -11,9 +10,9 @@ from ilp_planner.costs.collectives import Shape
 from ilp_planner.costs.profile import COLLECTIVES, Collective, MachineProfile
 from ilp_planner.files.nccl_logs import NcclRun, read_nccl_log
 from ilp_planner.files.profiles import PRESETS, load_profile, save_profile
-from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
+from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.validation import require_number
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 
 def calibrate_cluster(
@@ -62,24 +61,18 @@ def calibrate_from_logs(logs: Sequence[str], base: str | None, output: str) -> M
             advice = "Under mpirun, a build of nccl-tests without MPI=1 runs each rank alone."
         raise InvalidInputError(f"The logs have only {words}. {advice}")
     if unused:
-        warnings.warn(
-            f"The logs also have {words}. That is left out.", PlanningWarning, stacklevel=2
-        )
+        warn(f"The logs also have {words}. That is left out.")
     if all(name != "all_to_all" for name, _ in timings):
-        warnings.warn(
+        warn(
             "No log has alltoall_perf, which most plans depend on, so its rate is only scaled from "
-            "the others. Give its log too.",
-            PlanningWarning,
-            stacklevel=2,
+            "the others. Give its log too."
         )
     alone = {run.first_host for run in runs if run.shape[0] == 1}
     if len(alone) > 1 and all(hosts == 1 for _, (hosts, _) in timings):
-        warnings.warn(
+        warn(
             f"The logs have runs of {len(alone)} hosts, each alone, as a build of nccl-tests "
             "without MPI gives. So they time only the links within a host, and those between "
-            f"hosts stay {preset.name}'s. To time those, build it with MPI=1.",
-            PlanningWarning,
-            stacklevel=2,
+            f"hosts stay {preset.name}'s. To time those, build it with MPI=1."
         )
     profile = with_collectives(preset, timings)
     save_profile(profile, output)

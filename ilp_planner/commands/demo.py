@@ -6,12 +6,13 @@ from importlib import resources
 
 from ilp_planner.analysis.solving import solve
 from ilp_planner.commands.compare import compare_planners
+from ilp_planner.commands.parsing import read_flags
 from ilp_planner.commands.settings import Goals, Setup
 from ilp_planner.commands.workload import load_workload, reporting_any_failure
+from ilp_planner.describe.assumptions import assumption_rows
 from ilp_planner.files.saved import load_problem
 from ilp_planner.files.tablelist import TableSpec, read_tables
-from ilp_planner.problem.assumptions import assumption_rows
-from ilp_planner.problem.errors import PlanningWarning
+from ilp_planner.problem.errors import PlanningWarning, warn
 from ilp_planner.problem.rating import Comparison, rate_result
 from ilp_planner.problem.result import cost_and_bound
 from ilp_planner.solver.progress import ProgressCallback
@@ -100,9 +101,11 @@ def compare_on_dlrm_v4(
         for t in by_rows
     ]
     ours, *others = (
-        load_workload(some, setup, goals, on_progress).request
+        load_workload(some, read_flags(setup, goals), on_progress).request
         for some in (tables, by_rows, by_hand)
     )
     rivals = dict(zip(("all by rows", "its authors'"), others, strict=True))
     with reporting_any_failure():
-        return compare_with_stock(ours, rivals)
+        comparison, findings = compare_with_stock(ours, rivals)
+    warn(*findings)
+    return comparison

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ilp_planner.commands.launchers import ranks_per_host, torchrun_variables
 from ilp_planner.problem.errors import InvalidInputError, PlanningError
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 if TYPE_CHECKING:
     from ilp_planner.measure.job import Job

@@ -1,22 +1,21 @@
 """`plan` and `solve`, and the files that they write."""
 
 import os
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ilp_planner.analysis.solving import for_steps, solve
-from ilp_planner.analysis.trials import Notify
-from ilp_planner.commands.earlier import earlier_problem, with_saved_settings
+from ilp_planner.analysis.what_if import Notify
 from ilp_planner.commands.outputs import check_outputs
+from ilp_planner.commands.parsing import parse_flags, read_flags
 from ilp_planner.commands.settings import DEFAULT_GOALS, Goals, Setup
-from ilp_planner.commands.traced import Traced
-from ilp_planner.commands.workload import Source, Workload, load_workload, reporting_any_failure
+from ilp_planner.commands.workload import Source, load_workload, reporting_any_failure
 from ilp_planner.files.saved import load_plan, load_problem, save_plan, save_problem
 from ilp_planner.files.text import PathLike, keep_copy
 from ilp_planner.problem.data import MAX_RANKS, Problem
-from ilp_planner.problem.errors import InvalidInputError, NoPlanError, PlanningWarning
+from ilp_planner.problem.errors import InvalidInputError, NoPlanError, warn
 from ilp_planner.problem.rating import GroupRating
+from ilp_planner.problem.replicas import Grouping
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.validation import require_whole
 from ilp_planner.solver.progress import ProgressCallback
@@ -54,75 +53,37 @@ def plan_tables(
     Without sharding groups, `export_problem` is written even if there is no plan.
     """
     check_outputs(source, {"--export-problem": export_problem}, setup.previous, setup.profile)
-    earlier = earlier_problem(setup)
-    setup = with_saved_settings(setup, earlier)
-    if old := earlier and earlier.replicas:
-        divides = (setup.ranks or 0) % old.group_size == 0
+    spec = read_flags(setup, goals)
+    if old := spec.earlier and spec.earlier.replicas:
+        divides = (spec.ranks or 0) % old.group_size == 0
         group_size = group_size or (old.group_size if divides else "auto")
         sync_every = old.sync_every if sync_every is None else sync_every
         group_layout = group_layout or old.layout
     grouping = _grouping(group_size, sync_every, group_layout)
-    workload = load_workload(source, setup, goals, on_progress, earlier)
+    workload = load_workload(source, spec, on_progress)
+    from ilp_planner.planning.offline import plan_workload
     from ilp_planner.planning.pricing import build_problem
 
     def on_device(problem: Problem) -> Problem:  # An NPU is priced as a `cuda` device.
-        return replace(problem, device=workload.hardware.device.kind)
+        return replace(problem, device=spec.preset.kind)
 
     try:
         with reporting_any_failure():
-            if grouping:
-                planned = _plan_groups(workload, *grouping)
-            elif workload.args is None:
-                planned = _plan(workload)
-            else:
-                planned = _plan_execution(workload, setup)
+            planned, execution, assumed = plan_workload(workload, grouping)
     except NoPlanError as error:
         if export_problem and error.diagnosis and not grouping:
             save_problem(on_device(build_problem(workload.request)), export_problem)
         raise
+    warn(*planned.findings)
     result = replace(planned.result, problem=on_device(planned.result.problem))
     if export_problem:
         save_problem(result.problem, export_problem)
-    return replace(planned, result=result)
-
-
-def _plan(workload: Workload) -> Planned:
-    from ilp_planner.planning.pipeline import plan_model
-    from ilp_planner.planning.request import search_for
-
-    return Planned(
-        plan_model(workload.request, search_for(workload.request)).result, workload.assumed
-    )
-
-
-def _plan_execution(workload: Workload, setup: Setup) -> Planned:
-    from ilp_planner.memory.execution import plan_whole_device
-
-    traced = Traced(workload)
-    execution = plan_whole_device(
-        workload.request,
-        tuple(workload.args or ()),
-        margin=traced.margin,
-        extra_bytes=setup.rank_reserves(),
-        optimizer=setup.dense_optimizer,
-    )
-    return Planned(execution.result, workload.assumed + traced.assumed, execution)
-
-
-def _plan_groups(workload: Workload, *grouping: Any) -> Planned:
-    from ilp_planner.planning.groups import Grouping, plan_groups
-    from ilp_planner.planning.request import search_for
-
-    traced, search = Traced(workload), search_for(workload.request)
-    request = traced.plain(workload.request).request
-    found = plan_groups(request, Grouping(*grouping), search)
-    return Planned(found.result, workload.assumed + traced.assumed, groups=found.trials)
+    return Planned(result, assumed, execution, planned.groups)
 
 
 def _grouping(
     size: int | str | None, sync_every: int | None, layout: str | None
-) -> tuple[int | None, int, bool] | None:
-    """Returns the fields of a `Grouping`, if sharding groups are asked for."""
+) -> Grouping | None:
     if size is None:
         if sync_every is not None or layout is not None:
             raise InvalidInputError("--sync-every and --group-layout need --group-size.")
@@ -133,7 +94,9 @@ def _grouping(
     if layout not in (None, "strided", "contiguous"):
         raise InvalidInputError(f"--group-layout {layout!r} is not strided or contiguous.")
     require_whole("--sync-every", 1 if sync_every is None else sync_every, 1, 2**31)
-    return None if words == "auto" else int(words), sync_every or 1, layout == "contiguous"
+    return Grouping(
+        None if words == "auto" else int(words), sync_every or 1, layout == "contiguous"
+    )
 
 
 def solve_file(
@@ -143,12 +106,15 @@ def solve_file(
     profile: str | None = None,
 ) -> Planned:
     """Solves a saved problem. The goals that are given take the place of its own."""
-    problem = load_problem(path)
+    spec, problem = parse_flags(Setup(), goals), load_problem(path)
+    own = for_steps(problem.objective) if profile else problem.objective
+    if "minimize" in spec.goal_changes:  # Prefetching is counted only along with the default goal.
+        own = replace(own, prefetch=False)
     result = solve(
         problem,
-        objective=goals.applied_to(for_steps(problem.objective) if profile else problem.objective),
-        timeout_seconds=goals.timeout,
-        solver=goals.solver(),
+        objective=replace(own, **spec.goal_changes),
+        timeout_seconds=spec.timeout_seconds,
+        solver=spec.solver,
         on_progress=on_progress,
         profile=profile,
     )
@@ -170,11 +136,7 @@ def _is_for_another_job(path: PathLike, problem: Problem) -> bool:
 def save_outputs(planned: Planned, plan: str | None, report: str | None, notify: Notify) -> None:
     if plan:
         if _is_for_another_job(plan, planned.result.problem):
-            warnings.warn(
-                f"{plan} was for other ranks or tables, so it is kept as {keep_copy(plan)}.",
-                PlanningWarning,
-                stacklevel=2,
-            )
+            warn(f"{plan} was for other ranks or tables, so it is kept as {keep_copy(plan)}.")
         save_plan(planned.result, plan)
     if report:
         from ilp_planner.report.html import render_report, write_page  # Matplotlib is slow.

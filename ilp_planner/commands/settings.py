@@ -1,21 +1,12 @@
 """The planner's settings in the form that a command line gives them. Each field is a flag."""
 
-import dataclasses
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from ilp_planner.costs.devices import DEVICES
-from ilp_planner.files.numbers import parse_number, parse_share, parse_size
 from ilp_planner.files.profiles import PRESETS
-from ilp_planner.problem.data import MAX_RANKS
-from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.goals import GOALS, goal_named
-from ilp_planner.problem.rules.base import GroupRule, RanksRule, Rule
-from ilp_planner.problem.rules.placement import RULES, PlacementRules
-from ilp_planner.problem.settings import Objective, SolverOptions
-from ilp_planner.problem.traffic import TableTraffic
+from ilp_planner.problem.goals import GOALS
 
 
 @dataclass(frozen=True)
@@ -116,49 +107,6 @@ class Setup:
         bool, _search("With --previous, keep its settings where no flag replaces them.")
     ] = True
 
-    def rank_reserves(self) -> dict[int, int]:
-        """Parses `reserve_rank` into the bytes of each rank that it names. Repeats add up."""
-        found: Counter[int] = Counter()
-        for text in self.reserve_rank or ():
-            listed, _, size = text.partition("=")
-            if not (size and (ranks := _ranks(listed))):
-                raise InvalidInputError(
-                    f"--reserve-rank {text!r} is not like 0=4GiB or 0,8-9=4GiB."
-                )
-            found.update(dict.fromkeys(ranks, parse_size(size, "--reserve-rank")))
-        return dict(found)
-
-    def traffic(
-        self, names: Iterable[str], listed: Mapping[str, TableTraffic]
-    ) -> dict[str, TableTraffic]:
-        """Returns the `listed` traffic of a model with these tables, under `distinct_share`.
-
-        A share for one table takes the place of its own, and a share for all only fills gaps.
-        """
-        given = (text.rpartition("=") for text in self.distinct_share or ())
-        shares = agreeing(
-            "--distinct-share",
-            (
-                (n.strip(), parse_share(share, "--distinct-share", whole=True))
-                for n, _, share in given
-            ),
-        )
-        others, found = shares.pop("", None), dict(listed)
-        for name in names:
-            if others is not None and found.get(name, TableTraffic()).distinct_share is None:
-                shares.setdefault(name, others)
-        for name, value in shares.items():
-            own = listed.get(name) or listed.get(name.rpartition(".")[2]) or TableTraffic()
-            found[name] = dataclasses.replace(
-                own, distinct_share=value, batch_size=None, distinct_shares=()
-            )
-        return found
-
-    def rules(self) -> PlacementRules:
-        """Parses the flags that are placement rules."""
-        given = {kind.name: _rule_value(kind, getattr(self, kind.name)) for kind in RULES}
-        return PlacementRules(**given, pool_ddr=self.pool_ddr)
-
 
 @dataclass(frozen=True)
 class Goals:
@@ -184,94 +132,6 @@ class Goals:
     work: Annotated[
         float | None, _goal("The most to search, in about seconds of one core. Default: by size.")
     ] = None
-
-    def applied_to(self, base: Objective) -> Objective:
-        """Returns the objective, with the fields that were given in place of its own."""
-        changes = {
-            "minimize": self.objective and _goal_name(self.objective),
-            "then": self.later_goals(),
-            "tolerance": self.tolerance and parse_share(self.tolerance, "--tolerance"),
-            "limits": _tightest(map(_limit, self.limit)) if self.limit else None,
-            "input_dist": self.input_dist,
-            "shard_overhead_ms": self.shard_overhead_ms,
-        }
-        given: dict[str, Any] = {
-            name: value for name, value in changes.items() if value is not None
-        }
-        return dataclasses.replace(base, **given)
-
-    def later_goals(self) -> list[str] | None:
-        if not self.then:
-            return None
-        return [_goal_name(goal) for goal in _items(self.then) if goal != "none"]
-
-    def solver(self) -> SolverOptions:
-        """Parses the flags that are the solver's settings."""
-        return SolverOptions(
-            parse_share(self.gap, "--gap"), self.seed, self.reproducible, self.work
-        )
-
-
-def agreeing(flag: str, pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """Returns a repeated flag's value under each name, and refuses two values for one."""
-    found: dict[str, float] = {}
-    for name, value in pairs:
-        if found.setdefault(name, value) != value:
-            raise InvalidInputError(
-                f"{flag} is given as both {found[name]:g} and {value:g}"
-                f"{f' for {name}' if name else ''}. Give one of them."
-            )
-    return found
-
-
-def _tightest(limits: Iterable[tuple[str, float]]) -> dict[str, float]:
-    found: dict[str, float] = {}
-    for goal, most in limits:
-        found[goal] = min(most, found.get(goal, most))
-    return found
-
-
-def _goal_name(text: str) -> str:
-    return text.strip().lower().replace("-", "_")
-
-
-def _items(texts: Iterable[str]) -> list[str]:
-    return [item.strip() for text in texts for item in text.split(",") if item.strip()]
-
-
-def _limit(text: str) -> tuple[str, float]:
-    name, _, most = text.partition("=")
-    goal = Objective(_goal_name(name)).minimize
-    if not goal_named(goal).is_time:
-        return goal, parse_size(most, f"--limit {goal}")
-    try:
-        return goal, float(parse_number(most.strip().removesuffix("ms")))
-    except ValueError as error:
-        raise InvalidInputError(f"--limit {text!r}: {most!r} {error}. Write {goal}=8ms.") from None
-
-
-def _rule_value(kind: type[Rule], given: Any) -> Any:
-    if issubclass(kind, RanksRule):
-        return _ranks_by_table(f"--{kind.name.replace('_', '-')}", given or ())
-    return [_items([group]) for group in given or ()] if issubclass(kind, GroupRule) else given
-
-
-def _ranks(text: str) -> list[int]:
-    """Reads ranks such as `0,2-3`. There are none if the text is anything else."""
-    spans = [[end.strip() for end in item.split("-")] for item in _items([text])]
-    if not all(end.isdecimal() and int(end) < MAX_RANKS for span in spans for end in span):
-        return []
-    return [rank for span in spans for rank in range(int(span[0]), int(span[-1]) + 1)]
-
-
-def _ranks_by_table(flag: str, texts: Iterable[str]) -> dict[str, list[int]]:
-    found: dict[str, list[int]] = {}
-    for text in texts:
-        name, _, listed = text.rpartition("=")
-        if not (name and (ranks := _ranks(listed))):
-            raise InvalidInputError(f"{flag} {text!r} is not like user=0 or user=0,2-3.")
-        found.setdefault(name.strip(), []).extend(ranks)
-    return found
 
 
 DEFAULT_GOALS = Goals()

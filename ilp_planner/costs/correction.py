@@ -6,8 +6,8 @@ from dataclasses import replace
 from ilp_planner.costs.fitting import rounded
 from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.costs.step_prices import with_profile
+from ilp_planner.costs.timeline import PHASES, timeline
 from ilp_planner.problem.data import Plan, Problem
-from ilp_planner.problem.timeline import PHASES, timeline
 
 _LOOKUP_PHASES = PHASES[0], PHASES[3]
 _LEAST_SHARE = 0.02

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from ilp_planner.problem.data import USUAL_RANKS_PER_HOST
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import GIB, format_list
+from ilp_planner.wording import GIB, format_list
 
 GB = 10**9
 

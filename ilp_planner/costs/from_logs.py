@@ -14,7 +14,7 @@ from ilp_planner.costs.fitting import (
 )
 from ilp_planner.costs.profile import COLLECTIVES, Collective, CollectiveRate, MachineProfile
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_bytes, format_list
+from ilp_planner.wording import format_bytes, format_list
 
 _LEAST_BYTES = 2**20
 """Smaller buffers show a fast link's latency, and not its rate."""

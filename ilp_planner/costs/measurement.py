@@ -7,9 +7,9 @@ import numpy as np
 
 from ilp_planner.costs.correction import corrected
 from ilp_planner.costs.profile import MachineProfile
+from ilp_planner.costs.timeline import PHASES, timeline
 from ilp_planner.problem.data import Plan, Problem
-from ilp_planner.problem.timeline import PHASES, timeline
-from ilp_planner.problem.wording import join_lines, plural
+from ilp_planner.wording import join_lines, plural
 
 _MOST_RANKS_SHOWN = 16
 

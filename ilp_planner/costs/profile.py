@@ -8,9 +8,8 @@ from typing import Literal, get_args
 from ilp_planner.costs.lookups import BACKWARD_UNITS, FORWARD_UNITS
 from ilp_planner.problem.data import MAX_RANKS
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.summary import format_rows
 from ilp_planner.problem.validation import require_number, require_share, require_whole
-from ilp_planner.problem.wording import format_list, plural, suggest
+from ilp_planner.wording import format_list, format_rows, plural, suggest
 
 Basis = Literal["measured", "scaled", "assumed"]
 """A figure is fitted to timings, or scaled from such a figure by data sheets, or neither."""

@@ -11,12 +11,12 @@ from scipy.optimize import least_squares
 from ilp_planner.costs.fitting import held_out_errors, mean_errors, rounded
 from ilp_planner.costs.profile import MachineProfile, StepRates
 from ilp_planner.costs.step_prices import with_profile
+from ilp_planner.costs.timeline import part_times
 from ilp_planner.problem.arrays import Floats
 from ilp_planner.problem.data import Plan, Problem
 from ilp_planner.problem.goals import STEP_TIME
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.step import StepModel
-from ilp_planner.problem.timeline import part_times
 
 _NOISE = 0.06
 """Two timings of one plan differ by about this share."""

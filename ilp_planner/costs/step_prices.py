@@ -13,7 +13,7 @@ from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.ids import spread_of
 from ilp_planner.problem.shard_ids import row_shard_count, run_shares, sent_ids
 from ilp_planner.problem.step import Demand, StepModel, StepPrice
-from ilp_planner.problem.wording import format_list, plural
+from ilp_planner.wording import format_list, plural
 
 FAR_RANKS_PER_HOST, FAR_HOSTS = 2, 4
 """A cluster is far from a profile if it differs by more than one of these factors."""

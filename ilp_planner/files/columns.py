@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 REQUIRED = ("name", "rows", "dim")
 SHARES = ("cache_load_factor", "distinct_share")

@@ -8,7 +8,7 @@ import msgspec
 
 from ilp_planner.files.text import PathLike, read_text, write_atomically
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import suggest
+from ilp_planner.wording import suggest
 
 T = TypeVar("T")
 

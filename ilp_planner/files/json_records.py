@@ -9,7 +9,7 @@ from ilp_planner.files.numbers import unambiguous
 from ilp_planner.files.text import PathLike
 from ilp_planner.problem.data import MAX_TABLES
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 
 class _Object(list[tuple[str, Any]]):

@@ -22,7 +22,7 @@ from ilp_planner.problem.rules.base import RanksRule, Rule
 from ilp_planner.problem.rules.resolve import bind_rules, cluster_of
 from ilp_planner.problem.runs import RunColumns
 from ilp_planner.problem.settings import limits_of
-from ilp_planner.problem.wording import GIB
+from ilp_planner.wording import GIB
 
 MAX_BINARIES = 2_000_000
 Terms = list[tuple[str, float]]

@@ -10,7 +10,7 @@ from ilp_planner.costs.collectives import Shape
 from ilp_planner.costs.profile import COLLECTIVES, Collective
 from ilp_planner.files.text import PathLike, read_text
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 MAX_FILE_BYTES = 2**26
 _NAMES: dict[str, Collective] = {name.replace("_", ""): name for name in COLLECTIVES}

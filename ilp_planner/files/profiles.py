@@ -7,7 +7,7 @@ from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.files.envelope import read_as, read_document, write_document
 from ilp_planner.files.text import PathLike
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2**22

@@ -12,7 +12,7 @@ from ilp_planner.files.text import ZIP_MARK, PathLike, decode, read_bytes
 from ilp_planner.files.xlsx_rows import xlsx_rows
 from ilp_planner.problem.data import MAX_TABLES
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 MAX_FILE_BYTES = 64 * 2**20
 _JSON_START = re.compile(r'\s*(\[\s*[\[\]{]|{\s*["}])')

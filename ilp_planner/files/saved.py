@@ -16,7 +16,7 @@ from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.layouts import shard_boxes
 from ilp_planner.problem.loads import RankLoad
 from ilp_planner.problem.result import PlanResult, Progress, Status, TensorParallelStats, figures_of
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 MAX_FILE_BYTES = 2**30
 PROBLEM, PLAN = "ilp-planner-problem", "ilp-planner-plan"

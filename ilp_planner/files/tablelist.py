@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -14,9 +13,9 @@ from ilp_planner.files.records import Listing, read_listing
 from ilp_planner.files.text import PathLike
 from ilp_planner.files.totals import Size, find_totals, is_named_as_total
 from ilp_planner.problem.data import LAYOUT_OF_TYPE
-from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
+from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.traffic import TableTraffic
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 MAX_ROWS, MAX_DIM, MAX_POOLING, MAX_FEATURES = 10**12, 2**16, 10**6, 1000
 MAX_RATIO = 10**6
@@ -121,7 +120,7 @@ def read_tables(path: PathLike) -> list[TableSpec]:
     if not tables:
         raise InvalidInputError(f"{path} lists no tables.")
     for message in _warnings(listing, kept):
-        warnings.warn(f"{path}: {message}", PlanningWarning, stacklevel=2)
+        warn(f"{path}: {message}")
     return list(tables.values())
 
 

@@ -13,7 +13,7 @@ import chardet
 import safer
 
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_bytes
+from ilp_planner.wording import format_bytes
 
 PathLike = str | os.PathLike[str]
 ZIP_MARK = b"PK\x03\x04"

@@ -13,7 +13,7 @@ from ilp_planner.files.grid import HEADER_ROWS, Row, check_cells, filled_rows, m
 from ilp_planner.files.numbers import unambiguous
 from ilp_planner.files.text import PathLike
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_bytes
+from ilp_planner.wording import format_bytes
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d+):[A-Z]{1,3}(\d+)"')
 

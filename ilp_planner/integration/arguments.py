@@ -1,24 +1,32 @@
 """Checks the arguments that the planner and the plug-ins have in common."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from ilp_planner.adapter.read.demand import Traffic
-from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.traffic import TableTraffic
+from ilp_planner.adapter.read.demand import Traffic, checked_traffic
+from ilp_planner.files.profiles import ProfileLike, as_profile
+from ilp_planner.planning.request import Settings
+from ilp_planner.problem.rules.placement import PlacementRules
+from ilp_planner.problem.settings import Objective, SolverOptions
+from ilp_planner.problem.validation import require_timeout, typed
 
 
-def typed(name: str, value: Any, kind: type) -> Any:
-    if value is not None and not isinstance(value, kind):
-        raise InvalidInputError(f"{name} must be {kind.__name__}(...), not {value!r}.")
-    return value
-
-
-def checked_traffic(traffic: Traffic | None) -> Traffic:
-    if not isinstance(traffic, Mapping | None):
-        raise InvalidInputError(f"traffic must map table names to TableTraffic, not {traffic!r}.")
-    given = (traffic or {}).items()
-    return {
-        name: typed(f"The traffic of {name!r}", one, TableTraffic) or TableTraffic()
-        for name, one in given
-    }
+def checked_settings(
+    timeout_seconds: float | None,
+    objective: Objective | None,
+    rules: PlacementRules | None,
+    solver: SolverOptions | None,
+    profile: ProfileLike | None,
+    traffic: Traffic | None,
+    **others: Any,
+) -> Settings:
+    """`others` are further fields. The objective's first goal may still be unstated."""
+    require_timeout(timeout_seconds)
+    return Settings(
+        timeout_seconds=timeout_seconds,
+        objective=typed("objective", objective, Objective) or Objective(),
+        rules=typed("rules", rules, PlacementRules) or PlacementRules(),
+        solver=typed("solver", solver, SolverOptions) or SolverOptions(),
+        profile=as_profile(profile),
+        traffic=checked_traffic(traffic),
+        **others,
+    )

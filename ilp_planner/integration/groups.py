@@ -2,18 +2,67 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torchrec.distributed.types import ShardingPlan
 
-from ilp_planner.adapter.write.attached import attach_profile
 from ilp_planner.integration.collective import on_first_rank
 from ilp_planner.integration.errors import as_planner_errors
-from ilp_planner.integration.planner import ILPShardingPlanner, hooks_of, read_devices, request_of
-from ilp_planner.planning.groups import Grouping, Plan2D, plan_groups
+from ilp_planner.integration.planner import (
+    ILPShardingPlanner,
+    deliver,
+    read_devices,
+    request_to_plan,
+)
+from ilp_planner.planning.groups import plan_groups
 from ilp_planner.planning.request import search_for
 from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.rating import GroupRating
+from ilp_planner.problem.replicas import Grouping
+from ilp_planner.problem.result import PlanResult
+from ilp_planner.report import grids, text
+
+
+@dataclass(frozen=True, repr=False)
+class Plan2D:
+    """The plan of one sharding group, which every group follows.
+
+    Attributes:
+        node_group_size: The ranks of a group that share a host.
+        sync_ms: A step's share of the time to synchronise the groups.
+        trials: The best plan found for each group size, the smallest first.
+    """
+
+    group_size: int
+    node_group_size: int
+    sync_ms: float
+    plan: ShardingPlan
+    result: PlanResult
+    trials: tuple[GroupRating, ...]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """`DMPCollection`'s keywords. The plan is a copy, since that changes it in place."""
+        replicas = self.result.problem.replicas
+        assert replicas
+        # Two paths to one module must not share entries, or their ranks would be mapped twice.
+        entries = {path: copy.deepcopy(module) for path, module in self.plan.plan.items()}
+        plan = copy.copy(self.plan)
+        plan.plan = entries
+        return {
+            "plan": plan,
+            "world_size": replicas.job_ranks,
+            "sharding_group_size": self.group_size,
+            "node_group_size": self.node_group_size,
+            "use_inter_host_allreduce": replicas.contiguous,
+        }
+
+    def __repr__(self) -> str:
+        table = text.as_string(grids.groups(self.trials))
+        return f"{table}{text.chosen_group(self.result, self.trials)}\n{self.result!r}"
 
 
 def plan_2d(
@@ -38,11 +87,13 @@ def plan_2d(
     """
 
     def work() -> Plan2D:
-        request = request_of(planner, module, sharders)
+        request = request_to_plan(planner, module, sharders)
         grouping = Grouping(group_size, sync_every, use_inter_host_allreduce)
-        found = plan_groups(request, grouping, search_for(request), hooks_of(planner))
-        attach_profile(found.plan, request.profile)
-        return found
+        planned = plan_groups(request, grouping, search_for(request))
+        result, size = deliver(planner, planned), planned.request.topology.world_size
+        own = next(trial for trial in planned.groups if trial.group_size == size)
+        sync_ms = own.sync_ms or 0.0
+        return Plan2D(size, own.node_group_size, sync_ms, planned.plan, result, planned.groups)
 
     with as_planner_errors():
         if not isinstance(planner, ILPShardingPlanner):

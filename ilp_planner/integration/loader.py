@@ -2,8 +2,7 @@
 
 import logging
 import os
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,24 +16,20 @@ from ilp_planner.adapter import compat
 from ilp_planner.adapter.price.storage import CACHED
 from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
 from ilp_planner.adapter.read.hardware import within_devices
+from ilp_planner.adapter.read.inputs import after_reservation
 from ilp_planner.adapter.read.recomputed import check_recomputes
 from ilp_planner.adapter.read.tables import Constraints, find_tables
 from ilp_planner.adapter.write.saved import saved_options, saved_sharding_plan
 from ilp_planner.files.saved import load_plan, save_plan
 from ilp_planner.files.text import PathLike, check_writable, keep_copy
-from ilp_planner.integration.misfits import (
-    at_paths_of,
-    device_misfits,
-    faults_in_running,
-    model_misfits,
-)
-from ilp_planner.planning.request import Saved
-from ilp_planner.problem.assumptions import has_old_count, recomputed_in
-from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
+from ilp_planner.planning.loading import at_paths_of, check_running, device_faults, shape_faults
+from ilp_planner.planning.request import Request, Saved
+from ilp_planner.problem.errors import InvalidInputError, warn
+from ilp_planner.problem.priced_for import has_old_count, recomputed_in
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import DEFAULT_RESTART_TOLERANCE
 from ilp_planner.problem.validation import require_number
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 logger = logging.getLogger("ilp_planner")
 _ASSUMED_ADAM = " Its replicas count with Adam's state: if they have less, give dense_optimizer=."
@@ -57,46 +52,42 @@ def load_sharding_plan(
     hold, such as cache statistics. `dense_optimizer` is the planner's, for files that name none.
     """
     result, constraints = load_plan(path), constraints or {}
-    tables = None
     if module is not None:
         tables = find_tables(module, sharders or get_default_sharders(), constraints)
         result = at_paths_of(result, tables)
-        _refuse(path, model_misfits(result.problem, tables))
+        _refuse(path, shape_faults(result.problem, tables))
         check_recomputes(module, recomputed_in(result.problem), path)
-    else:
-        _warn_of_recomputing(path, result)
     if topology is not None:
         topology = within_devices(topology)
-        _refuse(path, device_misfits(result.problem, result.placements, topology))
+        _refuse(path, device_faults(result.problem, result.placements, topology))
     if result.problem.device == "npu" and not hasattr(torch, "npu"):
         raise InvalidInputError(
             f"The plan in {path} is for NPUs. Load it where torch-npu is imported."
         )
     plan = saved_sharding_plan(result, constraints)
-    faults = faults_in_running(
-        result, plan, topology, tables, bool(sharders), None, dense_optimizer
+    faults, findings = check_running(
+        result, topology, module, sharders, constraints, dense_optimizer=dense_optimizer
     )
     has_replicas = any(option.kernel == "dense" for _, option, _ in result.choices())
     is_assumed = has_old_count(result.problem) and has_replicas and not dense_optimizer
     _refuse(path, faults, _ASSUMED_ADAM if is_assumed else "")
+    warn(*findings, *(_recomputing(path, result) if module is None else ()))
     return plan
 
 
-def _warn_of_recomputing(path: PathLike, result: PlanResult) -> None:
+def _recomputing(path: PathLike, result: PlanResult) -> Iterator[str]:
     """With no model at hand, it cannot be checked."""
     if points := recomputed_in(result.problem):
-        warnings.warn(
+        yield (
             f"The plan in {path} fits only if the model has had "
-            f"apply_checkpoints(model, {list(points)!r}).",
-            PlanningWarning,
-            stacklevel=3,
+            f"apply_checkpoints(model, {list(points)!r})."
         )
 
 
-def _refuse(path: PathLike, misfits: Sequence[str], advice: str = "") -> None:
-    if misfits:
+def _refuse(path: PathLike, faults: Sequence[str], advice: str = "") -> None:
+    if faults:
         raise InvalidInputError(
-            f"The plan in {path} does not fit: {format_list(misfits, 4)}. Plan again.{advice}"
+            f"The plan in {path} does not fit: {format_list(faults, 4)}. Plan again.{advice}"
         )
 
 
@@ -130,33 +121,33 @@ class ILPPlanLoader(compat.PlanLoader):
         if result is None:
             return None
         topology = topology and within_devices(topology)
-        if topology and device_misfits(result.problem, result.placements, topology):
+        if topology and device_faults(result.problem, result.placements, topology):
             return None
         planner = compat.calling_planner()
         batch_size = planner and compat.planner_state(planner).batch_size
-        if faults := faults_in_running(result, None, topology, batch_size=batch_size):
+        if faults := check_running(result, topology, batch_size=batch_size)[0]:
             logger.warning("The plan in %s does not fit: %s.", self.path, format_list(faults, 3))
             return None
-        _warn_of_recomputing(self.path, result)
-        if self._planned_for is None:
-            warnings.warn(
-                f"The plan in {self.path} is not checked against the devices. Give ILPPlanLoader "
-                "the topology, or use ILPShardingPlanner.",
-                PlanningWarning,
-                stacklevel=2,
-            )
+        warn(*self._review(result))
         options = saved_options(result, {})
         for table, option in zip(result.problem.tables, tuple(options), strict=True):
             options += [compat.at_path(option, path) for path in table.other_paths]
+        return {option.storage_hash(): option for option in options}
+
+    def _review(self, result: PlanResult) -> Iterator[str]:
+        """Finds what the stock planner leaves unchecked, or undoes."""
+        yield from _recomputing(self.path, result)
+        if self._planned_for is None:
+            yield (
+                f"The plan in {self.path} is not checked against the devices. Give ILPPlanLoader "
+                "the topology, or use ILPShardingPlanner."
+            )
         if _has_unlike_caches(result):
-            warnings.warn(
+            yield (
                 f"The plan in {self.path} keeps caches of different widths or load factors apart. "
                 "The stock planner drops that, and they then take more HBM than was planned. Use "
-                "ILPShardingPlanner or load_sharding_plan.",
-                PlanningWarning,
-                stacklevel=2,
+                "ILPShardingPlanner or load_sharding_plan."
             )
-        return {option.storage_hash(): option for option in options}
 
     def plan_context_hash(self) -> None:
         """TorchRec's hash rounds capacities to 100 GB, so it is not relied on."""
@@ -178,7 +169,7 @@ def _saved_result(path: PathLike) -> PlanResult | None:
     return load_plan(path) if os.path.exists(path) else None
 
 
-def offered_by(planner: Any, topology: Topology) -> Saved | None:
+def offered_by(planner: Any, request: Request) -> Saved | None:
     """Returns what a planner's `plan_loader` offers. Our own loader's plan comes with its bound."""
     loader = planner.plan_loader
     if isinstance(loader, ILPPlanLoader):
@@ -189,11 +180,12 @@ def offered_by(planner: Any, topology: Topology) -> Saved | None:
             return None
         return Saved(result, os.fspath(loader.path), loader._moves_tolerance, loader._saves)
     if loader is not None:
+        after_reservation(request)  # TorchRec's hash covers what the reservation leaves.
         compat.check_context_hash(planner)
     options = loader and loader.load()
     if not options:
         return None
-    return Saved(to_sharding_plan(list(options.values()), topology), type(loader).__name__)
+    return Saved(to_sharding_plan(list(options.values()), request.topology), type(loader).__name__)
 
 
 def save_for_restart(planner: Any, result: PlanResult) -> None:

@@ -13,7 +13,7 @@ from torchrec.distributed.planner.types import (
 )
 
 from ilp_planner.adapter import compat
-from ilp_planner.adapter.price.catalog import Catalog, Entry, reasons_to_avoid, to_problem
+from ilp_planner.adapter.price.catalog import Catalog, Entry, reasons_to_avoid
 from ilp_planner.adapter.read.model import Memory
 from ilp_planner.adapter.training import change_of_training
 from ilp_planner.adapter.write.caches import keep_caches_apart
@@ -33,6 +33,7 @@ class ILPPartitioner(Plugin, Partitioner):
     `timeout_seconds` is for each proposal. Times are taken as the proposal has them.
     """
 
+    default_objective = Objective(then=())
     _vetted: tuple[Topology, dict[Hashable, str]] | None = None
 
     def partition(
@@ -45,8 +46,7 @@ class ILPPartitioner(Plugin, Partitioner):
         search = self._start_search(proposal, storage_constraint)
         with as_planner_errors():
             catalog = self._price_proposal(proposal, storage_constraint)
-            objective = self._objective or Objective(then=())
-            problem = to_problem(catalog, objective, self._rules)
+            problem = self._problem(catalog)
             options = [table.offers[0] for table in catalog.model.tables if table.offers]
             ranks = [tuple(shard.rank for shard in option.shards) for option in options]
             starts = (
@@ -55,7 +55,7 @@ class ILPPartitioner(Plugin, Partitioner):
                 else [tuple(Placement(0, r) for r in ranks)]
             )
             ours = all(getattr(option, "placed_by_ilp", False) for option in options)
-            if ours and starts and not self._objective and not find_faults(problem, starts[0]):
+            if ours and starts and not self._has_objective and not find_faults(problem, starts[0]):
                 return proposal
             try:
                 result = self._solve(problem, search, starts)
@@ -88,7 +88,7 @@ class ILPPartitioner(Plugin, Partitioner):
     ) -> str | None:
         """Only the enumerator's other offers show whether the table has a better option."""
         if not (offers := compat.last_offers(enumerator)):
-            change = self._keep_training and change_of_training(entry.table, option)
+            change = self._settings.keep_training and change_of_training(entry.table, option)
             return f"{change}: keep_training=False allows that" if change else None
         if self._vetted is None or self._vetted[0] is not available:
             whole = self._price(self._read(offers, enumerator, available))

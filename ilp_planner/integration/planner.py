@@ -1,11 +1,9 @@
 """The drop-in replacement for TorchRec's `EmbeddingShardingPlanner`."""
 
-import copy
 import logging
-import warnings
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -29,19 +27,19 @@ from ilp_planner.adapter.read.hardware import device_bytes_by_rank, within_devic
 from ilp_planner.adapter.read.tables import constraints_by_name
 from ilp_planner.adapter.write.attached import attach_profile
 from ilp_planner.adapter.write.options import search_space
-from ilp_planner.files.profiles import ProfileLike, as_profile
+from ilp_planner.files.profiles import ProfileLike
 from ilp_planner.files.text import PathLike
-from ilp_planner.integration.arguments import checked_traffic, typed
+from ilp_planner.integration.arguments import checked_settings
 from ilp_planner.integration.collective import on_first_rank
 from ilp_planner.integration.errors import as_planner_errors
 from ilp_planner.integration.loader import offered_by, save_for_restart
 from ilp_planner.planning.evaluation import evaluate
 from ilp_planner.planning.pipeline import PlannedModel, plan_model
 from ilp_planner.planning.pricing import build_problem
-from ilp_planner.planning.request import Hooks, Request, read_previous, search_for
+from ilp_planner.planning.request import Request, read_previous, search_for
 from ilp_planner.problem.budgets import Budget
-from ilp_planner.problem.data import Plan, Problem
-from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
+from ilp_planner.problem.data import Problem
+from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.goals import GOALS, MAX_RANK, PEAK_HBM
 from ilp_planner.problem.rating import Rating
 from ilp_planner.problem.result import PlanResult
@@ -52,25 +50,24 @@ from ilp_planner.problem.settings import (
     SolverOptions,
     objective_for_model,
 )
-from ilp_planner.problem.validation import require_timeout, require_whole
-from ilp_planner.problem.wording import format_list
-from ilp_planner.solver.progress import ProgressCallback, ProgressLog
+from ilp_planner.problem.validation import require_whole, typed
+from ilp_planner.solver.progress import ProgressCallback
+from ilp_planner.wording import format_list
 
 
 class ILPShardingPlanner(EmbeddingShardingPlanner):
-    """Finds a sharding plan with CP-SAT, and proves how far it can be from the best.
+    """Finds a sharding plan, and proves how far it can be from the best.
 
     The positional arguments are `EmbeddingShardingPlanner`'s. A given proposer or partitioner
-    supplies a starting plan. A `timeout_seconds` covers all of `plan()`. Without one, the search
-    does an amount of work that follows from the problem's size.
+    supplies a starting plan. A `timeout_seconds` adds a deadline for all of `plan()`.
 
     Args:
         objective: What to minimise. The default is `step_time` with a profile, and otherwise
-            `max_rank`, or `critical_path` if that would be far above it or behind stock's.
+            `critical_path`.
         search: Options beyond the enumerator's.
         rules: Where tables may go.
         budgets: Linear constraints of your own.
-        solver: The gap to prove, the seed, and whether the search must repeat exactly.
+        solver: The gap to prove, the work, the seed, and whether the search must repeat exactly.
         previous: A `PlanResult`, a `ShardingPlan` or a plan file, to count `moved_bytes` from.
         keep_checkpoints: With `previous`, allow only plans that load its optimizer checkpoints.
         on_progress: Called with a `Progress` as the search goes on.
@@ -130,37 +127,38 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
             "callbacks": callbacks,
         }
         with as_planner_errors():
-            self._timeout = timeout_seconds
-            require_timeout(timeout_seconds)
-            self._keeps_saved_goal = all(x is None for x in (objective, performance_model, profile))
-            self._profile = as_profile(profile)
-            self._traffic = checked_traffic(traffic)
-            objective = _objective_of(typed("objective", objective, Objective), performance_model)
-            self._objective = objective_for_model(objective, self._profile)
-            self._search = typed("search", search, SearchSpace) or SearchSpace()
-            self._rules = typed("rules", rules, PlacementRules) or PlacementRules()
-            self._budgets = [typed("Each of budgets", one, Budget) for one in budgets]
-            self._solver = typed("solver", solver, SolverOptions) or SolverOptions()
-            self._previous = read_previous(previous, self._objective)
+            settings = checked_settings(
+                *(timeout_seconds, objective, rules, solver, profile, traffic),
+                space=typed("search", search, SearchSpace) or SearchSpace(),
+                budgets=[typed("Each of budgets", one, Budget) for one in budgets],
+                keep_checkpoints=keep_checkpoints,
+                keeps_saved_goal=all(x is None for x in (objective, performance_model, profile)),
+                on_progress=on_progress,
+                keep_training=keep_training,
+                dense_optimizer=dense_optimizer,
+            )
+            objective = _objective_of(settings.objective, performance_model)
             if topology is None:
                 _warn_of_default_hardware()
             super().__init__(**stock)
             topology = compat.planner_state(self).topology
             on_npu = topology.compute_device == "npu"
-            self._ascend_range = on_npu if ascend_range is None else ascend_range
-            if self._ascend_range:
-                ascend.check_arguments({**stock, "topology": topology}, self._search)
+            self._settings = replace(
+                settings,
+                objective=objective_for_model(objective, settings.profile),
+                previous=read_previous(previous, objective),
+                ascend_range=on_npu if ascend_range is None else ascend_range,
+            )
+            if self._settings.ascend_range:
+                ascend.check_arguments({**stock, "topology": topology}, settings.space)
             require_whole("batch_size", 1 if batch_size is None else batch_size, low=1)
         compat.warn_if_untested()
-        compat.record_timeout(self, self._timeout)
+        compat.record_timeout(self, timeout_seconds)
         self.plan_loader = plan_loader
         self._given = {name for name, value in stock.items() if value is not None}
         if enumerator is None:
             compat.enumerate_on_demand(self)
-        self._keep_checkpoints, self._on_progress = keep_checkpoints, on_progress
-        self._keep_training, self._dense_optimizer = keep_training, dense_optimizer
         self._device_bytes: Sequence[int | None] = ()
-        self._starts: Sequence[Plan] = ()
         self._planned: PlannedModel | None = None
         self.result: PlanResult | None = None
 
@@ -169,17 +167,10 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         self.result = self._planned = None
         compat.record_plan(self, None)
         with as_planner_errors():
-            request = request_of(self, module, sharders)
-            compat.record_model(self, request.module, request.sharders)
-            planned = plan_model(request, search_for(request), hooks_of(self))
-        self.result = planned.result
-        attach_profile(planned.plan, self._profile)
+            request = request_to_plan(self, module, sharders)
+            planned = plan_model(request, search_for(request))
+            self.result = deliver(self, planned)
         return planned.plan
-
-    def _remember_plan(self, planned: PlannedModel, log: ProgressLog) -> None:
-        """This comes before the statistics, which may ask the planner about its plan."""
-        self._planned = planned
-        compat.record_plan(self, planned.options, log.plans_found)
 
     def collective_plan(
         self,
@@ -204,7 +195,9 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         """Rates any plan: its estimates, what it breaks, and its distance from our bound."""
         with as_planner_errors():
             request = request_of(self, module, sharders)
-            return evaluate(request, plan, search_for(request), self.result)
+            rating, findings = evaluate(request, plan, search_for(request), self.result)
+        warn(*findings)
+        return rating
 
     def build_problem(self, module: nn.Module, sharders: Sequence[Any] | None = None) -> Problem:
         """Returns the priced default options, for `solve` or `save_problem`."""
@@ -233,6 +226,7 @@ def request_of(
     """Returns the planner's arguments and this model, as the pipeline takes them."""
     stock = compat.planner_state(planner)
     return Request(
+        **vars(planner._settings),
         module=module,
         sharders=get_default_sharders() if sharders is None else sharders,
         topology=within_devices(stock.topology, planner._device_bytes),
@@ -240,92 +234,80 @@ def request_of(
         constraints=stock.constraints or {},
         enumerator=stock.enumerator if "enumerator" in planner._given else None,
         reservation=stock.storage_reservation,
-        ascend_range=planner._ascend_range,
-        objective=planner._objective,
-        space=planner._search,
-        rules=planner._rules,
-        budgets=planner._budgets,
-        previous=planner._previous,
-        keep_checkpoints=planner._keep_checkpoints,
-        keeps_saved_goal=planner._keeps_saved_goal,
-        timeout_seconds=planner._timeout,
-        solver=planner._solver,
-        on_progress=planner._on_progress,
-        profile=planner._profile,
-        traffic=planner._traffic,
-        keep_training=planner._keep_training,
-        dense_optimizer=planner._dense_optimizer,
-    )
-
-
-def hooks_of(planner: ILPShardingPlanner) -> Hooks:
-    """Returns the parts that the user gave, as the pipeline calls them."""
-    stock = compat.planner_state(planner)
-    # The default statistics are slow, and do nothing but log.
-    is_logged = logging.getLogger(stats.__name__).isEnabledFor(logging.INFO)
-    reporters = stock.stats if is_logged or "stats" in planner._given else ()
-    return Hooks(
-        load_saved=partial(offered_by, planner, stock.topology),
-        save=partial(save_for_restart, planner),
-        starts=planner._starts,
         proposers=stock.proposers if planner._given & {"proposer", "partitioner"} else (),
         partitioner=stock.partitioner,
         callbacks=stock.callbacks,
-        on_planned=planner._remember_plan,
-        reporters=[partial(_log_stats, planner, reporter) for reporter in reporters],
     )
 
 
-def copy_with(
-    planner: ILPShardingPlanner, reservation: Any, starts: Sequence[Plan], timeout: float | None
-) -> ILPShardingPlanner:
-    """Returns a copy with another reservation and timeout, and with plans to start from."""
-    copied = copy.copy(planner)
-    compat.set_reservation(copied, reservation)
-    copied._starts, copied._timeout = starts, timeout
-    return copied
+def request_to_plan(
+    planner: ILPShardingPlanner, module: nn.Module, sharders: Sequence[Any] | None
+) -> Request:
+    """Returns the request with the plan that the planner's loader offers."""
+    request = request_of(planner, module, sharders)
+    compat.record_model(planner, request.module, request.sharders)
+    return replace(request, saved=offered_by(planner, request))
 
 
-def _log_stats(
-    planner: ILPShardingPlanner, reporter: Any, planned: PlannedModel, log: ProgressLog
-) -> None:
+def deliver(planner: ILPShardingPlanner, planned: PlannedModel) -> PlanResult:
+    """Warns of the findings, logs the statistics, and saves the plan for a restart."""
+    warn(*planned.findings)
+    attach_profile(planned.plan, planned.request.profile)
+    result, start = planned.result, time.perf_counter()
+    plans_found = max(1, len({(step.goal, step.best) for step in result.history if step.best}))
+    planner._planned = planned  # The statistics may ask the planner about its plan.
+    compat.record_plan(planner, planned.options, plans_found)
+    # The default statistics are slow, and do nothing but log.
+    is_logged = logging.getLogger(stats.__name__).isEnabledFor(logging.INFO)
+    if planned.options and (is_logged or "stats" in planner._given):
+        _log_stats(planner, planned, plans_found)
+    phases = {**result.phase_seconds, "stats": time.perf_counter() - start}
+    result = replace(result, phase_seconds=phases)
+    # The file of a reused plan stays as it is, so that every restart finds what has changed since.
+    if not planned.is_reused:
+        save_for_restart(planner, result)
+    return result
+
+
+def _log_stats(planner: ILPShardingPlanner, planned: PlannedModel, plans_found: int) -> None:
     request, stock = planned.request, compat.planner_state(planner)
     tables = planned.catalog.model.facts.values()
-    compat.call_with_known(
-        reporter.log,
-        sharding_plan=planned.plan,
-        topology=request.topology,
-        batch_size=request.batch_size,
-        storage_reservation=request.reservation,
-        num_proposals=log.plans_found,
-        num_plans=log.plans_found,
-        run_time=log.seconds,
-        best_plan=planned.options,
-        constraints=stock.constraints and constraints_by_name(tables),
-        sharders=list(request.sharders),
-        enumerator=planned.catalog.model.enumerator,
-        debug=stock.debug,
-        debug_stats=compat.debug_stats(type(planner).__name__, request.timeout_seconds),
-    )
+    for reporter in stock.stats:
+        compat.call_with_known(
+            reporter.log,
+            sharding_plan=planned.plan,
+            topology=request.topology,
+            batch_size=request.batch_size,
+            storage_reservation=request.reservation,
+            num_proposals=plans_found,
+            num_plans=plans_found,
+            run_time=planned.result.history[-1].seconds,
+            best_plan=planned.options,
+            constraints=stock.constraints and constraints_by_name(tables),
+            sharders=list(request.sharders),
+            enumerator=planned.catalog.model.enumerator,
+            debug=stock.debug,
+            debug_stats=compat.debug_stats(type(planner).__name__, request.timeout_seconds),
+        )
 
 
-def _objective_of(objective: Objective | None, performance_model: Any) -> Objective:
+def _objective_of(objective: Objective, performance_model: Any) -> Objective:
     goals = {NoopPerfModel: MAX_RANK.name, NoopStorageModel: PEAK_HBM.name}
     if performance_model is None:
-        return objective or Objective()
+        return objective
     rate = getattr(type(performance_model), "rate", None)
     goal = next((goal for kind, goal in goals.items() if rate is kind.rate), None)
     if goal is None:
         raise InvalidInputError(
-            f"CP-SAT cannot express the performance_model {type(performance_model).__name__}. Say "
-            f"what to minimise with objective=Objective(...): one of {format_list(GOALS)}."
+            f"The planner cannot express the performance_model {type(performance_model).__name__}. "
+            f"Say what to minimise with objective=Objective(...): one of {format_list(GOALS)}."
         )
-    if objective and objective.minimize != goal:
+    if objective.states_goal and objective.minimize != goal:
         raise InvalidInputError(
             f"performance_model means {goal}, and the Objective minimises {objective.minimize}. "
             "Give only the Objective."
         )
-    return replace(objective or Objective(), minimize=goal)
+    return replace(objective, minimize=goal)
 
 
 def _warn_of_default_hardware() -> None:
@@ -333,9 +315,7 @@ def _warn_of_default_hardware() -> None:
         raise InvalidInputError(
             "Give a topology, or call torch.distributed.init_process_group first."
         )
-    warnings.warn(
+    warn(
         "No topology was given, so TorchRec's default hardware is assumed: 32 GiB of HBM and "
-        "128 GiB of DDR a rank. Pass topology=detect_topology() to plan for the real devices.",
-        PlanningWarning,
-        stacklevel=3,
+        "128 GiB of DDR a rank. Pass topology=detect_topology() to plan for the real devices."
     )

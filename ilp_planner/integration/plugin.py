@@ -7,17 +7,18 @@ from typing import Any
 from torchrec.distributed.planner.types import ShardingOption, Topology
 
 from ilp_planner.adapter import compat
-from ilp_planner.adapter.price.catalog import Catalog, price_offers
+from ilp_planner.adapter.price.catalog import Catalog, price_offers, to_problem
 from ilp_planner.adapter.price.like_tables import torchrec_estimators
 from ilp_planner.adapter.read.demand import Traffic
 from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
 from ilp_planner.adapter.read.hardware import room_within_devices
 from ilp_planner.adapter.read.model import Model, read_offers
 from ilp_planner.adapter.write.topology import is_for_shards_alone
-from ilp_planner.analysis.repricing import warn_of_doubts
-from ilp_planner.files.profiles import ProfileLike, as_profile
-from ilp_planner.integration.arguments import checked_traffic
-from ilp_planner.problem.data import Plan, Problem
+from ilp_planner.analysis.repricing import doubts_of
+from ilp_planner.files.profiles import ProfileLike
+from ilp_planner.integration.arguments import checked_settings
+from ilp_planner.problem.data import Plan, Problem, chosen_kernels
+from ilp_planner.problem.errors import warn
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.rules.placement import PlacementRules
 from ilp_planner.problem.settings import (
@@ -26,13 +27,15 @@ from ilp_planner.problem.settings import (
     SolverOptions,
     objective_for,
 )
-from ilp_planner.problem.validation import require_timeout
 from ilp_planner.solver.search import check, insist_on_plan
 from ilp_planner.solver.starting import Search, start_search
 
 
 class Plugin:
     """Takes the settings that `ILPShardingPlanner` has under the same names."""
+
+    default_objective = Objective()
+    """Without a profile this is `max_rank`, by which the stock planner picks among proposals."""
 
     def __init__(
         self,
@@ -46,17 +49,19 @@ class Plugin:
         keep_training: bool = True,
         dense_optimizer: DenseOptimizer | None = None,
     ) -> None:
-        require_timeout(timeout_seconds)
-        self._timeout, self._profile = timeout_seconds, as_profile(profile)
-        self._traffic, self._keep_training = checked_traffic(traffic), keep_training
-        self._dense_optimizer = dense_optimizer
-        self._objective = objective and objective_for(objective, self._profile)
-        self._rules, self._solver = rules or PlacementRules(), solver or SolverOptions()
+        settings = checked_settings(
+            *(timeout_seconds, objective, rules, solver, profile, traffic),
+            keep_training=keep_training,
+            dense_optimizer=dense_optimizer,
+        )
+        self._has_objective = objective is not None
+        stated = objective_for(objective or self.default_objective, settings.profile)
+        self._settings = replace(settings, objective=stated)
         self.result: PlanResult | None = None
 
     def _start_search(self, offers: Sequence[ShardingOption], available: Topology) -> Search:
-        tables = len({offer.fqn for offer in offers})
-        return start_search(tables, available.world_size, self._solver, self._timeout)
+        size = len({offer.fqn for offer in offers}), available.world_size
+        return start_search(*size, self._settings.solver, self._settings.timeout_seconds)
 
     def _read(
         self, offers: Sequence[ShardingOption], enumerator: Any, available: Topology
@@ -66,15 +71,18 @@ class Plugin:
             stock = compat.planner_state(planner)
             share = compat.reserved_share(stock.storage_reservation)
             available = room_within_devices(available, stock.topology, share)
-        training = self._keep_training, self._dense_optimizer
-        model = read_offers(offers, enumerator, available, self._traffic, *training)
+        model = read_offers(offers, enumerator, available, self._settings)
         return replace(model, holds_own_batch=False) if is_net else model
 
     def _price(self, model: Model) -> Catalog:
         estimators = torchrec_estimators(model, SearchSpace())
-        return price_offers(model, estimators, self._profile)
+        return price_offers(model, estimators, self._settings.profile)
+
+    def _problem(self, catalog: Catalog) -> Problem:
+        return to_problem(catalog, self._settings.objective, self._settings.rules)
 
     def _solve(self, problem: Problem, search: Search, starts: Sequence[Plan] = ()) -> PlanResult:
         self.result = check(insist_on_plan(problem, search, starts), search)
-        warn_of_doubts(self._profile, problem, (o.kernel for _, o, _ in self.result.choices()))
+        kernels = chosen_kernels(problem, self.result.placements)
+        warn(*doubts_of(self._settings.profile, problem, kernels))
         return self.result

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from torchrec.distributed.planner.types import (
@@ -12,32 +12,27 @@ from torchrec.distributed.planner.types import (
     Topology,
 )
 
-from ilp_planner.adapter.price.catalog import freed_of_training, to_problem
+from ilp_planner.adapter.price.catalog import freed_of_training
 from ilp_planner.adapter.read.model import Memory
-from ilp_planner.adapter.risks import warn_of_risks
+from ilp_planner.adapter.risks import risks_of
 from ilp_planner.adapter.write.options import decode
 from ilp_planner.adapter.write.topology import take_own_batch
+from ilp_planner.analysis.conflict import Conflict
 from ilp_planner.analysis.diagnosis import diagnosed
-from ilp_planner.analysis.probing import Changes
-from ilp_planner.analysis.trials import attempt
+from ilp_planner.analysis.fixes import Fix, free_training
+from ilp_planner.analysis.what_if import what_if
 from ilp_planner.integration.errors import as_planner_errors
 from ilp_planner.integration.plugin import Plugin
-from ilp_planner.problem.data import MAX_BYTES, Problem
-from ilp_planner.problem.errors import InvalidInputError, NoPlanError
+from ilp_planner.problem.data import MAX_BYTES
+from ilp_planner.problem.errors import NoPlanError, warn
 from ilp_planner.problem.goals import MAX_RANK
 from ilp_planner.problem.result import PlanResult
-from ilp_planner.problem.settings import Objective
+from ilp_planner.solver.stopping import StoppingRule
 
-
-@dataclass(frozen=True)
-class ProposerParameters:
-    """How the proposer backs off when a greedy partitioner cannot pack its choice."""
-
-    margins: tuple[float, ...] = (0.02, 0.05, 0.1, 0.2, 0.35)  # Each is a share of every capacity.
-    close_enough: float = 1.01  # A packing that is within this factor of our cost is accepted.
-
-
-_TUNING = ProposerParameters()
+_MARGINS = 0.02, 0.05, 0.1, 0.2, 0.35
+"""The shares of every capacity that are left free, in turn, for a greedy partitioner to pack."""
+_CLOSE_ENOUGH = 1.01
+"""A packing that is within this factor of our cost is accepted."""
 
 
 class ILPProposer(Plugin, Proposer):
@@ -52,7 +47,7 @@ class ILPProposer(Plugin, Proposer):
     def load(self, search_space: list[ShardingOption], enumerator: Any = None) -> None:
         self._offers, self._offered_by = search_space, enumerator
         self._available: Topology | None = None
-        self._margins, self.result = list(_TUNING.margins), None
+        self._margins, self.result = list(_MARGINS), None
 
     def propose(self) -> list[ShardingOption] | None:
         if not self._offers:
@@ -81,20 +76,18 @@ class ILPProposer(Plugin, Proposer):
         if model.memory != Memory.KEPT:
             model = dataclasses.replace(model, memory=Memory.AS_FLOOR)
         self._catalog = self._price(model)
-        problem = self._problem()
+        problem = self._problem(self._catalog)
+
+        def fixes(_: Conflict, stop: StoppingRule) -> Iterator[Fix]:
+            return free_training(problem, self._problem(freed_of_training(self._catalog)), stop)
+
         try:
             result = self._solve(problem, search)
         except NoPlanError as error:
-            raise diagnosed(error, problem, self._problem) from None
+            raise diagnosed(error, problem, fixes) from None
         take_own_batch(available, problem)  # The stock planner hands this one to its partitioner.
-        warn_of_risks(self._catalog.model, result)
+        warn(*risks_of(self._catalog.model, result))
         return result
-
-    def _problem(self, changes: Changes | None = None) -> Problem:
-        if changes and not changes.frees_training:
-            raise InvalidInputError("A proposer cannot have its options priced again.")
-        catalog = freed_of_training(self._catalog) if changes else self._catalog
-        return to_problem(catalog, self._objective or Objective(), self._rules)
 
     def _roomier(self) -> PlanResult | None:
         if not self._margins or self.result is None:
@@ -108,7 +101,7 @@ class ILPProposer(Plugin, Proposer):
         ]
         tighter = dataclasses.replace(problem, ranks=tuple(ranks))
         stop = self._start_search(self._offers, self._catalog.model.available).stop
-        return attempt(tighter, stop.share_with_time(1 / len(_TUNING.margins)))[1]
+        return what_if(tighter, stop.share_with_time(1 / len(_MARGINS))).result
 
     def feedback(
         self,
@@ -122,5 +115,5 @@ class ILPProposer(Plugin, Proposer):
         self._available = self._available or storage_constraint
         if self.result and partitionable:
             timed = self.result.goal == MAX_RANK.name and perf_rating is not None
-            if not timed or (perf_rating or 0) <= self.result.max_rank_ms * _TUNING.close_enough:
+            if not timed or (perf_rating or 0) <= self.result.max_rank_ms * _CLOSE_ENOUGH:
                 self._margins = []

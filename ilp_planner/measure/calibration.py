@@ -23,7 +23,7 @@ from ilp_planner.measure.trials import time_trials
 from ilp_planner.problem.errors import PlanningError
 from ilp_planner.problem.settings import DEFAULT_CALIBRATION_SECONDS
 from ilp_planner.problem.validation import require_number
-from ilp_planner.problem.wording import plural
+from ilp_planner.wording import plural
 
 _ASSUMED = (
     "All devices and all links of one kind are alike.",

@@ -10,6 +10,7 @@ import numpy as np
 from ilp_planner.costs.collectives import rate_on
 from ilp_planner.costs.profile import Collective, MachineProfile
 from ilp_planner.costs.step_prices import with_profile
+from ilp_planner.costs.timeline import part_times
 from ilp_planner.measure.job import Job
 from ilp_planner.measure.parameters import TUNING, log_uniform
 from ilp_planner.problem.data import (
@@ -24,7 +25,6 @@ from ilp_planner.problem.data import (
     choices_of,
 )
 from ilp_planner.problem.step import Demand
-from ilp_planner.problem.timeline import part_times
 
 Draft = tuple[Problem, Plan]
 """A problem whose tables each have one option, and where their shards go."""

@@ -14,7 +14,7 @@ from ilp_planner.adapter.read.side_buffers import id_ranges
 from ilp_planner.adapter.read.tables import TableFacts
 from ilp_planner.measure.id_counts import IdCounts, arrays_of
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 Features = dict[str, KeyedJaggedTensor]
 """One batch's ids, under the path of each module that reads them."""

@@ -23,7 +23,7 @@ def arrays_of(feature: JaggedTensor, remapper: Any = None) -> Feature:
     return ids.numpy(), lengths.numpy()
 
 
-def _hashed(ids: Ints) -> np.ndarray:
+def hashed(ids: Ints) -> np.ndarray:
     """Scatters ids evenly over 64 bits, with the constants of SplitMix64."""
     mixed = ids.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
@@ -45,7 +45,7 @@ class _Union:
         if (mark := hash(ids.tobytes())) in self._seen or len(self._seen) >= TUNING.most_joined:
             return
         self._seen.add(mark)
-        hashes = _hashed(distinct)
+        hashes = hashed(distinct)
         if len(self._least) == TUNING.kept_hashes:
             hashes = hashes[hashes < self._least[-1]]
         self._least = np.union1d(self._least, hashes)[: TUNING.kept_hashes].copy()
@@ -122,9 +122,6 @@ class IdCounts:
             if len(firsts) > 1 and chisquare(seen, expected).pvalue < TUNING.uneven_chance:
                 return tuple(float(f"{share:.4g}") for share in counts / counts.sum())
         return ()
-
-    def unseen_features(self) -> list[int]:
-        return np.flatnonzero(self._by_feature[1] == 0).tolist()
 
     def traffic(self, ranks: int) -> TableTraffic:
         """Its `row_skew` is for row shards on so many ranks."""

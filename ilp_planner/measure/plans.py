@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,12 +19,11 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardedModule, ShardingPlan
 
 from ilp_planner.adapter import compat
-from ilp_planner.adapter.price.foreign import price_plan
 from ilp_planner.adapter.read.hardware import detect_topology
 from ilp_planner.adapter.read.tables import find_tables
 from ilp_planner.adapter.write.attached import attached_profile
 from ilp_planner.adapter.write.saved import saved_sharding_plan
-from ilp_planner.analysis.repricing import repriced_result, warn_of_doubts
+from ilp_planner.analysis.repricing import doubts_of, repriced_result
 from ilp_planner.costs.measurement import Measurement, measurement_of
 from ilp_planner.files.profiles import ProfileLike, as_profile
 from ilp_planner.files.saved import load_plan
@@ -35,14 +33,15 @@ from ilp_planner.measure.job import Job, join, typical
 from ilp_planner.measure.parameters import TUNING
 from ilp_planner.measure.stand_ins import stand_in_batch, stand_in_step
 from ilp_planner.measure.steps import ShardedStep
+from ilp_planner.planning.checking import check_plan
 from ilp_planner.planning.pricing import catalog_of, problem_of
 from ilp_planner.planning.request import Request
-from ilp_planner.problem.data import Placement, Plan, Problem, choices_of
-from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
+from ilp_planner.problem.data import Placement, Plan, Problem, choices_of, chosen_kernels
+from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import DEFAULT_MEASURED_STEPS
 from ilp_planner.problem.validation import require_whole
-from ilp_planner.problem.wording import format_list, plural
+from ilp_planner.wording import format_list, plural
 
 
 def measure_plan(
@@ -95,9 +94,9 @@ def _measure_stand_ins(
     require_whole("steps", steps, low=1)
     profile = job.from_first(lambda: as_profile(given))
     result, rng = repriced_result(_result(job, plan), profile), np.random.default_rng(job.rank)
-    _warn_of_caches((result.problem, result.placements))
+    warn(*_cold_caches((result.problem, result.placements)))
     if not profile and (priced_by := result.problem.step_model):
-        _warn_of_other_devices(job, result.problem.device, priced_by.profile)
+        warn(*_other_devices(job, result.problem.device, priced_by.profile))
     batches = (stand_in_batch(result.problem, rng) for _ in count())
     times = _time(job, stand_in_step(job, result), batches, steps)
     priced = (result.problem, result.placements) if result.problem.step_model else None
@@ -141,9 +140,9 @@ def _measure_model(
         **demand_in(tables, features),
     )
     priced = job.from_first(lambda: _priced(job, request, sharding))
-    _warn_of_caches(priced)
+    warn(*_cold_caches(priced))
     if not profile and result and result.problem.step_model:
-        _warn_if_unlike(result.problem, priced[0])
+        warn(*_other_ids(result.problem, priced[0]))
         priced = result.problem, result.placements
     step = ShardedStep(job, _copies({t.path: t.module for t in tables}), sharding, sharders)
     times = _time(job, step, cycle(features), steps)
@@ -159,28 +158,24 @@ def _copies(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
     return copy.deepcopy(modules, {id(weight): weight for weight in weights})
 
 
-def _warn_of_caches(priced: tuple[Problem, Plan]) -> None:
+def _cold_caches(priced: tuple[Problem, Plan]) -> Iterator[str]:
     if cached := [t.full_name for t, o, _ in choices_of(*priced) if o.cache_factor is not None]:
-        warnings.warn(
+        yield (
             f"The caches of {format_list(cached)} miss more than in training while they are cold, "
             "and less if batches repeat. So their lookups, and a profile that is corrected by "
-            "them, may be well off. Give many different batches, and more steps.",
-            PlanningWarning,
-            stacklevel=4,
+            "them, may be well off. Give many different batches, and more steps."
         )
 
 
-def _warn_of_other_devices(job: Job, planned: str, profile: str) -> None:
+def _other_devices(job: Job, planned: str, profile: str) -> Iterator[str]:
     if planned != job.device.type:
-        warnings.warn(
+        yield (
             f"The plan is for {planned} devices, and this job has {job.device.type} ones. The "
-            f"prediction is the plan's own, by the profile {profile}. Give this cluster's instead.",
-            PlanningWarning,
-            stacklevel=4,
+            f"prediction is the plan's own, by the profile {profile}. Give this cluster's instead."
         )
 
 
-def _warn_if_unlike(planned: Problem, run: Problem) -> None:
+def _other_ids(planned: Problem, run: Problem) -> Iterator[str]:
     ids = {table.full_name: table.demand.ids for table in run.tables if table.demand}
     if unlike := [
         table.full_name
@@ -188,11 +183,9 @@ def _warn_if_unlike(planned: Problem, run: Problem) -> None:
         if table.demand
         and not math.isclose(table.demand.ids, ids[table.full_name], rel_tol=TUNING.like_planned)
     ]:
-        warnings.warn(
+        yield (
             f"The prediction is the plan's own, and these batches have another number of ids for "
-            f"{format_list(unlike)}. Give the profile, to predict for these batches.",
-            PlanningWarning,
-            stacklevel=4,
+            f"{format_list(unlike)}. Give the profile, to predict for these batches."
         )
 
 
@@ -209,15 +202,17 @@ def _topology(job: Job, plan: ShardingPlan) -> Topology:
 def _priced(job: Job, request: Request, plan: ShardingPlan) -> tuple[Problem, Plan]:
     """Prices the plan for the batches that are run, which may differ from what was planned for."""
     catalog = catalog_of(request)
-    priced = price_plan(catalog, problem_of(request, catalog), plan, ())
-    if priced.plan is None:
+    checked = check_plan(catalog, problem_of(request, catalog), plan, ())
+    if checked.plan is None:
         raise InvalidInputError(
-            f"The plan is not for this model and this job: {format_list(priced.faults, 4)}."
+            f"The plan is not for this model and this job: {format_list(checked.faults, 4)}."
         )
-    chosen = tuple(replace(t, options=(o,)) for t, o, _ in choices_of(priced.problem, priced.plan))
-    problem = replace(priced.problem, tables=chosen, device=job.device.type)
-    warn_of_doubts(request.profile, problem, (table.options[0].kernel for table in chosen))
-    return problem, tuple(Placement(0, at.ranks) for at in priced.plan)
+    chosen = tuple(
+        replace(t, options=(o,)) for t, o, _ in choices_of(checked.problem, checked.plan)
+    )
+    problem = replace(checked.problem, tables=chosen, device=job.device.type)
+    warn(*doubts_of(request.profile, problem, chosen_kernels(checked.problem, checked.plan)))
+    return problem, tuple(Placement(0, at.ranks) for at in checked.plan)
 
 
 def _time(

@@ -1,40 +1,20 @@
 """Measures each table's traffic from sample batches."""
 
-import warnings
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torchrec import JaggedTensor, KeyedJaggedTensor
 
-from ilp_planner.adapter import compat
-from ilp_planner.adapter.read.batches import (
-    each_batch,
-    has_int64_lengths,
-    has_variable_sizes,
-    named_leaves,
-)
-from ilp_planner.adapter.read.side_buffers import id_ranges
-from ilp_planner.adapter.read.tables import collections_in
-from ilp_planner.measure.id_counts import IdCounts, arrays_of
+from ilp_planner.measure.scan import Scan, scan_batches
 from ilp_planner.problem.data import MAX_RANKS, USUAL_RANKS_PER_HOST
-from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
+from ilp_planner.problem.errors import warn
+from ilp_planner.problem.matching import full_name
 from ilp_planner.problem.traffic import TableTraffic
 from ilp_planner.problem.validation import require_whole
-from ilp_planner.problem.wording import format_list, suggest
-
-
-@dataclass(frozen=True)
-class _Reader:
-    """All that a table's traffic depends on, besides the batches."""
-
-    name: str
-    features: tuple[str, ...]
-    id_range: int
-    remapper: nn.Module | None
+from ilp_planner.wording import format_list
 
 
 def traffic_from_batches(
@@ -53,111 +33,33 @@ def traffic_from_batches(
     if world_size is None:
         world_size = job_size if job_size > 1 else USUAL_RANKS_PER_HOST
     require_whole("world_size", world_size, 1, MAX_RANKS + 1)
-    readers, seen = _readers(model), dict[str, None]()
-    counts = {one: IdCounts(len(one.features), one.id_range) for one in readers.values()}
-    wanted, unlike = {name for reader in counts for name in reader.features}, list[int]()
-    batch, variable, narrow = None, set[str](), set[str]()
-    for batch in each_batch(batches):
-        features, sizes = _features_in(batch, wanted, seen)
-        for leaf in _keyed_tensors(batch):
-            variable |= set(leaf.keys()) if has_variable_sizes(leaf) else set()
-            narrow |= set() if has_int64_lengths(leaf) else set(leaf.keys())
-        for reader, counted in counts.items():
-            found = (features.get(name, ()) for name in reader.features)
-            arrays = [[arrays_of(one, reader.remapper) for one in some] for some in found]
-            counted.add(arrays, min(sizes, default=0))
-        unlike = unlike or (sorted(sizes) if len(sizes) > 1 else [])
-    if unlike:
-        warnings.warn(
+    scan = scan_batches(model, batches)
+    warn(*_review(scan))
+    traffic = {
+        counted: replace(
+            counted.ids.traffic(world_size),
+            variable_batches=any(feature.is_variable for feature in counted.features),
+            int64_lengths=all(feature.has_int64_lengths for feature in counted.features),
+        )
+        for counted in scan.tables.values()
+    }
+    # A table goes under its full name only if another with its name has other traffic.
+    users = Counter(counted.name for counted in traffic)
+    return {
+        full_name(key) if users[counted.name] > 1 else counted.name: traffic[counted]
+        for key, counted in scan.tables.items()
+    }
+
+
+def _review(scan: Scan) -> Iterator[str]:
+    if unlike := scan.unlike_sizes:
+        yield (
             f"A batch has KeyedJaggedTensors of {format_list(unlike)} samples, and its size is "
             f"taken to be {unlike[0]}. Give the planner its batch size in those terms. A pooled "
-            "table with several bags for each sample also needs num_poolings in its constraint.",
-            PlanningWarning,
-            stacklevel=2,
+            "table with several bags for each sample also needs num_poolings in its constraint."
         )
-    if not seen:
-        given = (
-            f"Its last batch is a {type(batch).__name__}" if batch is not None else "It is empty"
-        )
-        raise InvalidInputError(
-            f"batches holds no KeyedJaggedTensor. {given}. Give at least one, as an item or an "
-            "attribute of each batch."
-        )
-    if strays := [reader.name for reader, counted in counts.items() if counted.has_strays]:
-        warnings.warn(
+    if strays := [one.name for one in dict.fromkeys(scan.tables.values()) if one.ids.has_strays]:
+        yield (
             f"Some ids are outside the rows of {format_list(strays)}, and count as evenly spread. "
-            "Give the ids as the tables get them, after any hashing.",
-            PlanningWarning,
-            stacklevel=2,
+            "Give the ids as the tables get them, after any hashing."
         )
-    for reader, counted in counts.items():
-        for position in counted.unseen_features():
-            name = reader.features[position]
-            raise InvalidInputError(
-                f"No batch has the feature {name!r} of table {reader.name}. {suggest(name, seen)}"
-            )
-    traffic = {
-        reader: replace(
-            counted.traffic(world_size),
-            variable_batches=not variable.isdisjoint(reader.features),
-            int64_lengths=narrow.isdisjoint(reader.features),
-        )
-        for reader, counted in counts.items()
-    }
-    return {key: traffic[reader] for key, reader in readers.items()}
-
-
-def _readers(model: nn.Module) -> dict[str, _Reader]:
-    """Returns each table under its name, or under its full name if others differ under that."""
-    if not isinstance(model, nn.Module):
-        raise InvalidInputError(f"model must be an nn.Module, not a {type(model).__name__}.")
-    ranges: dict[str, dict[str, int]] = {}
-    remappers: dict[str, dict[str, nn.Module]] = {}
-    for path, module in model.named_modules():
-        parent = path.rpartition(".")[0]
-        ranges[path] = {**ranges.get(parent, {}), **id_ranges(module)}
-        remappers[path] = {**remappers.get(parent, {}), **compat.collision_modules(module)}
-    found = {
-        f"{path}.{one.name}".removeprefix("."): _Reader(
-            one.name,
-            tuple(one.feature_names or [one.name]),
-            ranges[path].get(one.name, one.num_embeddings),
-            remappers[path].get(one.name),
-        )
-        for path, configs, _ in collections_in(model)
-        for one in configs
-    }
-    if not found:
-        raise InvalidInputError(
-            "The model has no EmbeddingBagCollection or EmbeddingCollection. Give it unsharded."
-        )
-    users = Counter(reader.name for reader in set(found.values()))
-    return {full if users[one.name] > 1 else one.name: one for full, one in found.items()}
-
-
-def _keyed_tensors(batch: Any) -> list[KeyedJaggedTensor]:
-    return [leaf for _, leaf in named_leaves(batch) if isinstance(leaf, KeyedJaggedTensor)]
-
-
-def _features_in(
-    batch: Any, wanted: set[str], seen: dict[str, None]
-) -> tuple[dict[str, list[JaggedTensor]], set[int]]:
-    """Returns the wanted features, and the samples of each tensor that has some. It adds to `seen`.
-
-    A feature counts once for each tensor that has it, such as the positives' and the negatives',
-    unless those have the same ids.
-    """
-    found: dict[str, list[JaggedTensor]] = defaultdict(list)
-    sizes = set()
-    for leaf in _keyed_tensors(batch):
-        if leaf.values().is_meta:
-            raise InvalidInputError(
-                "A batch is on the meta device, and has no ids. Give real ones."
-            )
-        seen |= dict.fromkeys(leaf.keys())
-        inverse = leaf.inverse_indices_or_none()
-        for name, ids in leaf.to_dict().items():
-            if name in wanted and not any(x.values().equal(ids.values()) for x in found[name]):
-                found[name].append(ids)
-                sizes.add(inverse[1].shape[1] if inverse else leaf.stride())
-    return found, sizes - {0}

@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import suggest
+from ilp_planner.wording import suggest
 
 
 def apply_checkpoints(

@@ -3,7 +3,6 @@
 import copy
 import gc
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +13,8 @@ from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from ilp_planner.adapter.read.batches import Tensors, named_leaves
 from ilp_planner.memory.standins import fake_like, has_values
 from ilp_planner.memory.values import Values
-from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
-from ilp_planner.problem.wording import format_list
+from ilp_planner.problem.errors import InvalidInputError, warn
+from ilp_planner.wording import format_list
 
 Make = Callable[[], torch.Tensor]
 
@@ -106,11 +105,9 @@ def fake_leaves(
                 "dataclass, or give an example of the full size."
             )
     if kept and new != old:
-        warnings.warn(
+        warn(
             f"The example's batch is taken to be {old}, so these inputs keep their size: "
-            f"{format_list(kept)}. If they grow with the batch, give an example of the full size.",
-            PlanningWarning,
-            stacklevel=1,
+            f"{format_list(kept)}. If they grow with the batch, give an example of the full size."
         )
     return resizer.resized
 

@@ -20,7 +20,11 @@ from ilp_planner.memory.reservation import dense_bytes
 from ilp_planner.memory.standins import is_sharded
 from ilp_planner.memory.tracing import StepOptions, Trace, trace_step
 from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.validation import require_number
 from ilp_planner.solver.stopping import Deadline
+
+DEFAULT_TFLOPS = 19.5
+"""This is an A100's nominal rate in fp32."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,23 @@ class DenseModel:
     def __init__(
         self, module: nn.Module, args: Sequence[Any], step: StepOptions, tflops: float
     ) -> None:
+        require_number("dense_tflops", tflops, low=1e-6)
         self._original, self._args, self._step = module, args, step
         self._flops_per_ms = tflops * 1e9
         self.traced: dict[tuple[int, tuple[str, ...]], Trace] = {}
         self._sets: list[tuple[str, ...]] | None = None
         self.is_cut_short = False
         """The last call of `options` left some sets out, for lack of time."""
+
+    @property
+    def assumptions(self) -> str:
+        """How it is traced and timed, in words."""
+        step, optimizer = self._step, self._step.optimizer or "sgd"
+        name = optimizer if isinstance(optimizer, str) else "of the user's own"
+        words = ["inference" if step.inference else f"optimizer {name}"]
+        words += ["autocast"] if step.autocast else []
+        words += [f"in {step.dtype}"] if step.dtype else []
+        return f"traced, {', '.join(words)}, timed at {self._flops_per_ms / 1e9:g} TFLOP/s"
 
     def _trace(self, batch_size: int, points: tuple[str, ...]) -> Trace:
         if (batch_size, points) not in self.traced:

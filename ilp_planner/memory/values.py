@@ -15,7 +15,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ilp_planner.memory.parameters import TUNING
-from ilp_planner.problem.wording import format_bytes
+from ilp_planner.wording import format_bytes
 
 
 class UnknownValueError(Exception):

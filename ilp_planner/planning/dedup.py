@@ -1,6 +1,6 @@
 """Says what a plan would gain if its sequence tables sent only their distinct ids."""
 
-import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ilp_planner.adapter.price.catalog import Catalog
@@ -8,19 +8,18 @@ from ilp_planner.adapter.price.variants import Variant, split_of_option
 from ilp_planner.adapter.read.model import ModelTable
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.problem.data import Placement, Table, device_tier
-from ilp_planner.problem.errors import PlanningWarning
 from ilp_planner.problem.goals import MAX_RANK, STEP_TIME, goal_named
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import Objective
-from ilp_planner.problem.wording import format_bytes, format_list
+from ilp_planner.wording import format_bytes, format_list
 
 
 def _with_dedup(table: ModelTable) -> ModelTable:
     return replace(table, demand=replace(table.demand, index_dedup=True))
 
 
-def warn_of_dedup(catalog: Catalog, result: PlanResult) -> None:
+def gain_of_dedup(catalog: Catalog, result: PlanResult) -> Iterator[str]:
     """Prices the same placements again, so a new plan would gain at least as much."""
     tables: list[Table] = []
     names = [entry.table.facts.full_name for entry in catalog.entries if entry.table.could_dedup]
@@ -43,12 +42,10 @@ def warn_of_dedup(catalog: Catalog, result: PlanResult) -> None:
     field = f"{device_tier(problem.device)}_bytes"
     sizes = [loads.per_rank(loads.runs[field]).max() for loads in both]
     if any(after < before * (1 - TUNING.notable_dedup_gain) for before, after in (times, sizes)):
-        warnings.warn(
+        yield (
             f"Batches repeat ids of {format_list(names)}. With use_index_dedup=True in the "
             f"EmbeddingCollectionSharder, or --index-dedup, this plan's {goal.name} would fall "
             f"from {goal.format(times[0])} to {goal.format(times[1])}, and its fullest rank's "
             f"shards from {format_bytes(sizes[0])} to {format_bytes(sizes[1])}. That leaves out "
-            "the time to find the distinct ids.",
-            PlanningWarning,
-            stacklevel=4,
+            "the time to find the distinct ids."
         )

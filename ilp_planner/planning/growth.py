@@ -2,19 +2,16 @@
 
 from dataclasses import replace
 
-from ilp_planner.adapter.price.catalog import Catalog
-from ilp_planner.adapter.price.foreign import PricedPlan, price_shardings
 from ilp_planner.adapter.price.variants import split_by_torchrec
 from ilp_planner.problem.data import LAYOUT_OF_TYPE, Option, Problem, Run
 from ilp_planner.problem.diff import Shardings, TableSharding
 from ilp_planner.problem.layouts import shard_boxes
 
 
-def price_stretched(catalog: Catalog, problem: Problem, shardings: Shardings) -> PricedPlan:
-    """Prices the plan with each table cut as before, on the same ranks, at the size it has now."""
+def stretched(shardings: Shardings, problem: Problem) -> Shardings:
+    """Cuts each table as before, on the same ranks, at the size that it has in the problem."""
     shapes = {(table.module, table.name): (table.rows, table.dim) for table in problem.tables}
-    stretched = {key: _stretched(one, shapes.get(key), problem) for key, one in shardings.items()}
-    return price_shardings(catalog, problem, stretched, ())
+    return {key: _stretched(one, shapes.get(key), problem) for key, one in shardings.items()}
 
 
 def _stretched(

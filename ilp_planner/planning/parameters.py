@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class PlanningParameters:
+    work_per_table_priced: float = 2e-3
     work_per_shard_priced: float = 1.7e-4
     work_per_shard_partitioned: float = 3e-5
     most_pricing_work: float = 3.0  # Beyond it, a finer grid of cache factors gains too little.
@@ -13,9 +14,9 @@ class PlanningParameters:
     wide_gap: float = 0.25  # A timeout that leaves it is warned of, and a restart searches again.
     stale_margin: float = 0.02  # Two searches may differ by this, so a smaller loss is no news.
 
-    # A search that only supplies a start or a choice gets this share of the work, and this gap.
-    preliminary_share: float = 0.25
-    preliminary_gap: float = 0.005
+    preliminary_share: float = 0.25  # Of the work, for a search that only gives a start or advice.
+    batch_doublings: int = 5  # Advice goes no further from the batch that the model is tuned for,
+    doubling_gain: float = 0.05  # and each doubling must gain this, since it changes training.
 
     # The finest of these grids of cache factors that is quick to price is the one used.
     cache_grids: tuple[tuple[float, ...], ...] = (

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from torchrec.distributed.planner.types import PlannerError
+
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.price.catalog import (
     Catalog,
@@ -11,7 +13,6 @@ from ilp_planner.adapter.price.catalog import (
     Entry,
     conditions_of,
     extend,
-    freed_of_training,
     price_offers,
     to_problem,
 )
@@ -23,10 +24,8 @@ from ilp_planner.adapter.price.widening import (
     legal_widths,
     new_variants,
 )
-from ilp_planner.adapter.read import ascend
 from ilp_planner.adapter.read.dense_optimizer import name_of
 from ilp_planner.adapter.read.model import Model, read_model
-from ilp_planner.analysis.probing import Changes
 from ilp_planner.costs.replicas import for_one_group
 from ilp_planner.planning.garbage import collecting_rarely
 from ilp_planner.planning.parameters import TUNING
@@ -37,12 +36,11 @@ from ilp_planner.planning.replanning import (
     with_moves,
 )
 from ilp_planner.planning.request import Request
-from ilp_planner.planning.what_if import with_batch_size, with_ranks
 from ilp_planner.problem.budgets import with_budgets
 from ilp_planner.problem.data import Problem
-from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_list, plural
+from ilp_planner.problem.errors import InvalidInputError, NoPlanError
 from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.wording import format_list, plural
 
 
 def price_model(request: Request, model: Model, stop: StoppingRule | None = None) -> Catalog:
@@ -154,30 +152,12 @@ def build_problem(request: Request) -> Problem:
     return problem_of(request, full_catalog(request))
 
 
-def reprice(request: Request, catalog: Catalog, changes: Changes) -> Problem:
-    """Builds the problem of a changed request. `catalog` is that of the request as it is."""
-    if changes.frees_training:
-        return problem_of(request, freed_of_training(catalog))
-    if request.enumerator is not None:
-        raise InvalidInputError("A user's own enumerator is tied to its topology and constraints.")
-    if changes.index_dedup:
-        return build_problem(replace(request, index_dedup=True))
-    if changes.dense_optimizer:
-        return build_problem(replace(request, dense_optimizer=changes.dense_optimizer))
-    if changes.batch_size:
-        return build_problem(with_batch_size(request, changes.batch_size))
-    if changes.ranks:
-        if request.ascend_range and changes.ranks > ascend.MAX_RANKS:
-            raise InvalidInputError(f"Rec SDK Torch documents up to {ascend.MAX_RANKS} ranks.")
-        if request.replicas and request.replicas.count > 1:
-            raise InvalidInputError("A sharding group's size is given.")
-        return build_problem(with_ranks(request, changes.ranks))
-    lifted = {
-        table.full_name: replace(given, sharding_types=None, compute_kernels=None)
-        for table in catalog.model.facts.values()
-        if table.full_name in changes.unconstrained
-        and ((given := table.constraint).sharding_types or given.compute_kernels)
-    }
-    if not lifted:
-        return problem_of(request, catalog)
-    return build_problem(replace(request, constraints={**request.constraints, **lifted}))
+def reprice(changed: Request, stop: StoppingRule | None = None) -> Problem:
+    """Builds the problem of a changed request, for `what_if`. That counts as work in `stop`."""
+    try:
+        problem = build_problem(changed)
+    except PlannerError as error:  # The reservation takes all of the memory.
+        raise NoPlanError(str(error)) from error
+    if stop:
+        stop.count(TUNING.work_per_table_priced * len(problem.tables))
+    return problem

@@ -16,22 +16,22 @@ from ilp_planner.adapter.read.model import Model
 from ilp_planner.adapter.write.options import search_space
 from ilp_planner.adapter.write.topology import room_for_shards
 from ilp_planner.planning.parameters import TUNING
-from ilp_planner.planning.request import Hooks
+from ilp_planner.planning.request import Request
 from ilp_planner.problem.data import Problem
 from ilp_planner.solver.stopping import StoppingRule
 
 
 def propose_plans(
-    hooks: Hooks, catalog: Catalog, problem: Problem, stop: StoppingRule
+    request: Request, catalog: Catalog, problem: Problem, stop: StoppingRule
 ) -> list[ShardingPlan]:
     """Returns the best plan that each proposer reaches within its share of the work."""
-    if not hooks.proposers or not all(table.options for table in problem.tables):
+    if not request.proposers or not all(table.options for table in problem.tables):
         return []
     options, stop = search_space(catalog, problem), stop.share(TUNING.preliminary_share)
     plans, available = [], room_for_shards(catalog.model.available, problem)
-    for number, proposer in enumerate(hooks.proposers):
-        share = stop.at_most(stop.work_left / (len(hooks.proposers) - number))
-        trials = _Trials(catalog.model, available, hooks.partitioner, share)
+    for number, proposer in enumerate(request.proposers):
+        share = stop.at_most(stop.work_left / (len(request.proposers) - number))
+        trials = _Trials(catalog.model, available, request.partitioner, share)
         proposer.load(search_space=options, enumerator=catalog.model.enumerator)
         while proposal := proposer.propose():
             trials.partition(proposer, proposal)

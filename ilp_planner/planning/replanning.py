@@ -1,7 +1,6 @@
 """Planning from a previous plan: what moving a table costs, and what its checkpoint allows."""
 
-import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from ilp_planner.adapter import compat, runtime
@@ -11,15 +10,14 @@ from ilp_planner.adapter.price.widening import new_variants
 from ilp_planner.adapter.read.model import Model
 from ilp_planner.adapter.read.tables import TableKey
 from ilp_planner.analysis.probing import shrink
-from ilp_planner.analysis.trials import probe
+from ilp_planner.analysis.what_if import probe
 from ilp_planner.planning.request import Request
 from ilp_planner.problem.data import Option, Placement, Problem, Table
 from ilp_planner.problem.diff import Shardings, TableSharding
-from ilp_planner.problem.errors import PlanningWarning
 from ilp_planner.problem.matching import full_name, match_tables
 from ilp_planner.problem.variations import with_options
-from ilp_planner.problem.wording import format_list, plural
 from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.wording import format_list, plural
 
 
 def in_model(shardings: Shardings, model: Model) -> Shardings:
@@ -29,27 +27,23 @@ def in_model(shardings: Shardings, model: Model) -> Shardings:
     return {keys.get(key, key): one for key, one in shardings.items()}
 
 
-def warn_of_lost_checkpoints(previous: Shardings, model: Model) -> None:
-    """Warns of the previous plan's checkpoints that no plan can load."""
+def lost_checkpoints(previous: Shardings, model: Model) -> Iterator[str]:
+    """Finds the previous plan's checkpoints that no plan can load."""
     previous, world = in_model(previous, model), model.topology.world_size
     if previous and model.facts and previous.keys().isdisjoint(model.facts):
-        _warn(
+        yield (
             "None of the previous plan's tables is in this model, so it is planned afresh. That "
             f"plan has {format_list(map(full_name, previous))}."
         )
     for key, table in model.facts.items():
         is_remapped = table.name in compat.collision_modules(table.module)
         if is_remapped and key in previous and (old := len(previous[key].ranks)) % world:
-            _warn(
+            yield (
                 f"The checkpoint of table {table.full_name} will not load. Its managed collision "
                 f"module was saved on {plural(old, 'rank')}, and loads only on a number that "
                 f"divides that, which {world} does not. Keep to such a number, or leave that "
                 "module and its table out of the state that you load."
             )
-
-
-def _warn(words: str) -> None:
-    warnings.warn(words, PlanningWarning, stacklevel=5)
 
 
 def _previous_of(previous: Shardings, key: TableKey, dim: int) -> TableSharding | None:

@@ -10,14 +10,13 @@ from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner.adapter.price.cost_model import CostModel
 from ilp_planner.adapter.price.like_tables import torchrec_estimators
-from ilp_planner.adapter.read.inputs import ModelInputs
+from ilp_planner.adapter.read.inputs import ModelInputs, ModelSettings
 from ilp_planner.adapter.read.model import Model
 from ilp_planner.adapter.read.tables import find_tables
 from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.files.saved import load_plan
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.problem.budgets import Budget
-from ilp_planner.problem.data import Plan
 from ilp_planner.problem.diff import Shardings, shardings_of
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.goals import goal_named
@@ -29,41 +28,8 @@ from ilp_planner.problem.settings import (
     SearchSpace,
     SolverOptions,
 )
-from ilp_planner.solver.progress import ProgressCallback, ProgressLog
+from ilp_planner.solver.progress import ProgressCallback
 from ilp_planner.solver.starting import Search, start_search
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request(ModelInputs):
-    """A model, and what is asked of its plan. `ILPShardingPlanner` explains most of the fields.
-
-    Attributes:
-        space: The options to search beyond the enumerator's.
-        keeps_saved_goal: No objective and no profile were given, so a saved plan's goal holds.
-        previous: How the previous plan shards each table, if there is such a plan.
-        cost_model: Builds what prices the options.
-        profile: If there is one, it prices each option's part in a step as well.
-        device_name, dtype: As in `Conditions`. They change no price.
-    """
-
-    objective: Objective = field(default_factory=Objective)
-    space: SearchSpace = field(default_factory=SearchSpace)
-    rules: PlacementRules = field(default_factory=PlacementRules)
-    budgets: Sequence[Budget] = ()
-    previous: Shardings | None = None
-    keep_checkpoints: bool = True
-    keeps_saved_goal: bool = False
-    timeout_seconds: float | None = None
-    solver: SolverOptions = field(default_factory=SolverOptions)
-    on_progress: ProgressCallback | None = None
-    cost_model: Callable[[Model, SearchSpace], CostModel] = torchrec_estimators
-    profile: MachineProfile | None = None
-    device_name: str = ""
-    dtype: str = ""
-
-    @property
-    def is_widened(self) -> bool:
-        return self.space.cache_sizes or self.space.column_widths
 
 
 @dataclass(frozen=True)
@@ -85,31 +51,53 @@ class Saved:
         return own_cost > best_cost * (1 + self.tolerance) * (1 + TUNING.stale_margin)
 
 
-@dataclass(frozen=True)
-class Hooks:
-    """A user's own parts, which the pipeline calls along the way.
+@dataclass(frozen=True, kw_only=True)
+class Settings(ModelSettings):
+    """What is asked of any plan. `ILPShardingPlanner` explains most of the fields.
 
     Attributes:
-        load_saved: Returns a plan to reuse if it still fits, and else to plan again from.
-        save: Is given the final plan, unless that is the saved one.
-        starts: Plans for the options of `build_problem`, to start the search from.
-        proposers, partitioner: They supply more starting plans.
-        callbacks: Each may change the chosen options, as in the stock planner.
-        on_planned: Is shown the final plan, a `PlannedModel`, and the search's `ProgressLog`.
-        reporters: Each is then shown the same, unless the plan is empty. They take time.
+        space: The options to search beyond the enumerator's.
+        previous: How the previous plan shards each table, if there is such a plan.
+        keeps_saved_goal: No objective and no profile were given, so a saved plan's goal holds.
+        profile: If there is one, it prices each option's part in a step as well.
     """
 
-    load_saved: Callable[[], Saved | None] = lambda: None
-    save: Callable[[PlanResult], None] = lambda _: None
-    starts: Sequence[Plan] = ()
+    objective: Objective = field(default_factory=Objective)
+    space: SearchSpace = field(default_factory=SearchSpace)
+    rules: PlacementRules = field(default_factory=PlacementRules)
+    budgets: Sequence[Budget] = ()
+    previous: Shardings | None = None
+    keep_checkpoints: bool = True
+    keeps_saved_goal: bool = False
+    timeout_seconds: float | None = None
+    solver: SolverOptions = field(default_factory=SolverOptions)
+    on_progress: ProgressCallback | None = None
+    profile: MachineProfile | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(ModelInputs, Settings):
+    """A model with its settings, which is all that its plan depends on.
+
+    Attributes:
+        saved: A plan to reuse if it still fits, and else to plan again from.
+        proposers, partitioner: The user's own, which supply plans to start from.
+        callbacks: Each may change the chosen options, as in the stock planner.
+        cost_model: Builds what prices the options.
+        device_name, dtype: As in `Conditions`. They change no price.
+    """
+
+    saved: Saved | None = None
     proposers: Sequence[Any] = ()
     partitioner: Any = None
     callbacks: Sequence[Callable[[list[ShardingOption]], list[ShardingOption]]] = ()
-    on_planned: Callable[[Any, ProgressLog], None] = lambda _planned, _log: None
-    reporters: Sequence[Callable[[Any, ProgressLog], None]] = ()
+    cost_model: Callable[[Model, SearchSpace], CostModel] = torchrec_estimators
+    device_name: str = ""
+    dtype: str = ""
 
-
-NO_HOOKS = Hooks()
+    @property
+    def is_widened(self) -> bool:
+        return self.space.cache_sizes or self.space.column_widths
 
 
 def search_for(request: Request) -> Search:

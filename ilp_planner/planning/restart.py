@@ -1,67 +1,73 @@
 """Reuses a saved plan while it fits, and otherwise plans again from it."""
 
 import logging
-import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ilp_planner.adapter.price.catalog import Catalog
-from ilp_planner.adapter.price.foreign import price_shardings
 from ilp_planner.adapter.read.model import Model
 from ilp_planner.adapter.read.recomputed import check_recomputes
-from ilp_planner.adapter.risks import warn_of_other_training
+from ilp_planner.adapter.risks import other_training
+from ilp_planner.planning.checking import CheckedPlan, check_plan
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.pricing import (
     problem_of,
     with_previous_options,
 )
-from ilp_planner.planning.replanning import in_model, warn_of_lost_checkpoints
-from ilp_planner.planning.request import Hooks, Request, Saved
-from ilp_planner.planning.solving import solve_catalog
-from ilp_planner.problem.assumptions import recomputed_in
-from ilp_planner.problem.data import Problem
-from ilp_planner.problem.diff import shardings_of
-from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
+from ilp_planner.planning.replanning import in_model
+from ilp_planner.planning.request import Request, Saved
+from ilp_planner.planning.solving import Solved, solve_catalog
+from ilp_planner.problem.data import Plan, Problem
+from ilp_planner.problem.diff import Shardings, shardings_of
+from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.goals import CRITICAL_PATH, MAX_RANK, MOVED_BYTES, goal_named
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.matching import full_name
+from ilp_planner.problem.priced_for import recomputed_in
 from ilp_planner.problem.result import PlanResult, cost_and_bound
 from ilp_planner.problem.settings import Objective
 from ilp_planner.problem.variations import first_goal_only, with_objective
-from ilp_planner.problem.wording import format_list, plural
 from ilp_planner.solver.search import Solution, find_plan
 from ilp_planner.solver.starting import Search
+from ilp_planner.wording import format_list, plural
 
 logger = logging.getLogger("ilp_planner")
 
 
 def resume(
-    saved: Saved,
     request: Request,
     catalog: Catalog,
     problem: Problem,
     search: Search,
-    hooks: Hooks,
-) -> tuple[Catalog, Solution, bool]:
-    """Returns the saved plan with a bound for it and True, or else a new plan near to it."""
-    _check_model(saved, request, catalog.model)
+    starts: Sequence[Plan] = (),
+) -> Solved:
+    """Returns the request's saved plan with a bound for it, or else a new plan near to it."""
+    saved = request.saved
+    assert saved
+    shardings = in_model(shardings_of(saved.plan), catalog.model)
+    _check_model(saved, shardings, request, catalog.model)
     if request.keeps_saved_goal and isinstance(saved.plan, PlanResult):
         problem = with_goal_of(problem, saved.plan.problem)
     request = replace(request, objective=problem.objective)
-    reused = _reuse(saved, request, catalog, problem, search)
-    if isinstance(reused, tuple):
-        return *reused, True
+    if not (faults := _other_shape(saved, problem)):
+        checked = check_plan(catalog, problem, shardings, request.budgets)
+        if not (faults := checked.faults):
+            solution, findings = _reuse(saved, checked, problem, search)
+            if isinstance(saved.plan, PlanResult):
+                tables = {table.facts.key: table for table in catalog.model.tables}
+                findings += other_training(map(tables.get, shardings), saved.plan)
+            return Solved(request, catalog, solution, True, tuple(findings))
     logger.warning(
         "Planning again from the plan in %s, which no longer fits: %s.",
         saved.source,
-        format_list(reused, 3),
+        format_list(faults, 3),
     )
     if request.previous is None:
         objective = _moving_least(request.objective, saved.tolerance)
-        request = replace(request, previous=shardings_of(saved.plan), objective=objective)
-        warn_of_lost_checkpoints(shardings_of(saved.plan), catalog.model)
+        request = replace(request, previous=shardings, objective=objective)
         catalog = with_previous_options(request, catalog)
         problem = problem_of(request, catalog)
-    return *solve_catalog(request, catalog, problem, search, hooks), False
+    return solve_catalog(request, catalog, problem, search, starts)
 
 
 def with_goal_of(problem: Problem, earlier: Problem) -> Problem:
@@ -72,9 +78,9 @@ def with_goal_of(problem: Problem, earlier: Problem) -> Problem:
     return with_objective(problem, minimize=old.minimize, prefetch=old.prefetch)
 
 
-def _check_model(saved: Saved, request: Request, model: Model) -> None:
+def _check_model(saved: Saved, shardings: Shardings, request: Request, model: Model) -> None:
     """Refuses to replace another model's plan, or to run without recomputing what it must."""
-    keys = in_model(shardings_of(saved.plan), model).keys()
+    keys = shardings.keys()
     if saved.is_replaced and keys and keys.isdisjoint(model.facts):
         names, own = list(map(full_name, keys)), list(map(full_name, model.facts))
         found = f"this model has {format_list(own)}" if own else "the sharders find no table"
@@ -96,29 +102,25 @@ def _moving_least(objective: Objective, tolerance: float) -> Objective:
 
 
 def _reuse(
-    saved: Saved, request: Request, catalog: Catalog, problem: Problem, search: Search
-) -> tuple[Catalog, Solution] | list[str]:
-    """Returns the saved plan as a solution, or else the reasons why it no longer fits."""
-    old = saved.plan if isinstance(saved.plan, PlanResult) else None
-    if old and _shape(old.problem) != _shape(problem):
-        return [f"it is for {_shape(old.problem)}, and the topology has {_shape(problem)}"]
-    shardings = in_model(shardings_of(saved.plan), catalog.model)
-    priced = price_shardings(catalog, problem, shardings, request.budgets)
-    if priced.plan is None or priced.faults:
-        return priced.faults
-    if old:
-        tables = {table.facts.key: table for table in catalog.model.tables}
-        warn_of_other_training(map(tables.get, shardings), old)
-    bound = 0.0
-    if old and _covers(old.problem, problem):
+    saved: Saved, checked: CheckedPlan, problem: Problem, search: Search
+) -> tuple[Solution, list[str]]:
+    """Searches for a bound, unless the saved one still holds and is close."""
+    assert checked.plan is not None
+    old, bound = saved.plan, 0.0
+    if isinstance(old, PlanResult) and _covers(old.problem, problem):
         bound = cost_and_bound(old)[1]
         if old.gap <= TUNING.wide_gap:
             same = replace(old.problem, conditions=problem.conditions)
-            return catalog, Solution(same, old.placements, bound)
-    fresh = find_plan(first_goal_only(priced.problem), search, [priced.plan])
-    kept = Solution(priced.problem, priced.plan, max(bound, fresh.bound))
-    _warn_if_stale(saved, kept, fresh)
-    return catalog, kept
+            return Solution(same, old.placements, bound), []
+    fresh = find_plan(first_goal_only(checked.problem), search, [checked.plan])
+    kept = Solution(checked.problem, checked.plan, max(bound, fresh.bound))
+    return kept, list(_staleness(saved, kept, fresh))
+
+
+def _other_shape(saved: Saved, problem: Problem) -> list[str]:
+    old = _shape(saved.plan.problem if isinstance(saved.plan, PlanResult) else problem)
+    now = _shape(problem)
+    return [] if old == now else [f"it is for {old}, and the topology has {now}"]
 
 
 def _shape(problem: Problem) -> str:
@@ -140,7 +142,7 @@ def _costs(kept: Solution, fresh: Solution) -> list[float]:
     return [PlanLoads(one.problem, one.plan).value(goal) for one in (kept, fresh)]
 
 
-def _warn_if_stale(saved: Saved, kept: Solution, fresh: Solution) -> None:
+def _staleness(saved: Saved, kept: Solution, fresh: Solution) -> Iterator[str]:
     objective, (now, best) = kept.problem.objective, _costs(kept, fresh)
     goal, aim = goal_named(objective.minimize), _aim(objective)
     old_aim = _aim(saved.plan.problem.objective) if isinstance(saved.plan, PlanResult) else aim
@@ -150,12 +152,10 @@ def _warn_if_stale(saved: Saved, kept: Solution, fresh: Solution) -> None:
         why = "it has gone stale"
     else:
         return
-    warnings.warn(
+    yield (
         f"The plan in {saved.source} still fits and is reused, but {why}. Its {goal.name} is "
         f"{goal.format(now)}, where a new plan has {goal.format(best)}. For a new plan that loads "
-        "its checkpoints, give it as previous= in place of plan_loader=, and save the result.",
-        PlanningWarning,
-        stacklevel=6,
+        "its checkpoints, give it as previous= in place of plan_loader=, and save the result."
     )
 
 

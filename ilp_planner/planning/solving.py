@@ -1,52 +1,68 @@
 """The third step of the pipeline, which finds the best plan or says why there is none."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.price.catalog import Catalog
-from ilp_planner.adapter.price.foreign import price_plan
+from ilp_planner.adapter.read.validation import stray_constraints
 from ilp_planner.analysis.diagnosis import diagnosed
 from ilp_planner.analysis.parameters import TUNING
+from ilp_planner.planning.checking import check_plan
+from ilp_planner.planning.fixes import request_fixes
 from ilp_planner.planning.pricing import (
     problem_of,
-    reprice,
 )
 from ilp_planner.planning.proposals import propose_plans
 from ilp_planner.planning.replanning import must_lose_checkpoints
-from ilp_planner.planning.request import NO_HOOKS, Hooks, Request
+from ilp_planner.planning.request import Request
 from ilp_planner.planning.wider_search import widen
 from ilp_planner.problem.data import Plan, Problem, device_tier
 from ilp_planner.problem.errors import NoPlanError
-from ilp_planner.problem.wording import format_list, format_ranks
 from ilp_planner.solver.search import Solution, insist_on_plan
 from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.wording import format_list, format_ranks
+
+
+@dataclass(frozen=True)
+class Solved:
+    """A plan that is not checked yet.
+
+    Attributes:
+        request, catalog: As they were solved, with a restart's previous plan and any wider options.
+        is_reused: It is the request's saved plan.
+        findings: What the user should know of that saved plan.
+    """
+
+    request: Request
+    catalog: Catalog
+    solution: Solution
+    is_reused: bool = False
+    findings: tuple[str, ...] = ()
 
 
 def solve_catalog(
-    request: Request, catalog: Catalog, problem: Problem, search: Search, hooks: Hooks = NO_HOOKS
-) -> tuple[Catalog, Solution]:
-    """Returns the solution, and the catalog with every option that was searched.
-
-    `problem` is that of the catalog as given.
-    """
+    request: Request,
+    catalog: Catalog,
+    problem: Problem,
+    search: Search,
+    starts: Sequence[Plan] = (),
+) -> Solved:
+    """`problem` is that of the catalog as given, and `starts` are plans for `build_problem`'s."""
     with search.log.phase("pricing"):
-        proposed = propose_plans(hooks, catalog, problem, search.stop)
-    known: Sequence[Plan] = hooks.starts
+        proposed = propose_plans(request, catalog, problem, search.stop)
     try:
         if request.is_widened:
-            grown, starts = with_plans(request, catalog, problem, proposed)
-            starts = starts if grown.tables == problem.tables else []
-            wider, found = widen(request, catalog, problem, search, starts)
-            known = [*found, *known]
-            if wider is not catalog:
-                catalog, problem = wider, problem_of(request, wider)
-        grown, starts = with_plans(request, catalog, problem, proposed)
-        return catalog, insist_on_plan(grown, search, [*known, *starts])
+            grown, valid = with_plans(request, catalog, problem, proposed)
+            valid = valid if grown.tables == problem.tables else []
+            catalog, found = widen(request, catalog, problem, search, valid)
+            problem, starts = problem_of(request, catalog), [*found, *starts]
+        grown, valid = with_plans(request, catalog, problem, proposed)
+        return Solved(request, catalog, insist_on_plan(grown, search, [*starts, *valid]))
     except NoPlanError as error:
         raise _explained(error, request, catalog, problem) from None
 
@@ -58,12 +74,11 @@ def with_plans(
 
     A proposer may invent options, such as larger caches.
     """
-    valid = []
+    valid: list[Plan] = []
     for plan in plans:
-        priced = price_plan(catalog, problem, plan, request.budgets)
-        if priced.plan is not None and not priced.faults:
-            problem = priced.problem
-            valid.append(priced.plan)
+        checked = check_plan(catalog, problem, plan, request.budgets)
+        if checked.valid_plans:
+            problem, valid = checked.problem, [*valid, *checked.valid_plans]
     return problem, valid
 
 
@@ -80,12 +95,13 @@ def _explained(
                 f"column width: {format_list(names, 20)}. Pass keep_checkpoints=False, and "
                 "start their optimizer state afresh."
             )
-    tier = device_tier(problem.device)
+    tier, notes = device_tier(problem.device), [error.detail] if error.detail else []
     full = [n for n, rank in enumerate(problem.ranks) if not getattr(rank, f"{tier}_bytes")]
     if full and getattr(problem.ranks[full[0]], f"reserved_{tier}_bytes"):
-        note = (
+        notes.append(
             f"There is no {tier.upper()} for tables on rank {format_ranks(full)} after the storage "
             f"reservation ({compat.describe_reservation(request.reservation)}). Reserve less."
         )
-        error = NoPlanError(str(error), detail=note)
-    return diagnosed(error, problem, partial(reprice, request, catalog))
+    notes += stray_constraints(request.constraints, catalog.model.facts)
+    error = NoPlanError(str(error), detail="\n".join(notes))
+    return diagnosed(error, problem, partial(request_fixes, request, catalog, problem))

@@ -14,14 +14,14 @@ from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.price.catalog import Catalog
-from ilp_planner.adapter.price.foreign import price_plan, rate_as_given, with_changes_of_training
 from ilp_planner.adapter.read import ascend
 from ilp_planner.adapter.read.demand import measured_pooling
 from ilp_planner.adapter.read.tables import constraints_by_name, find_tables
+from ilp_planner.describe.assumptions import assumption_rows
+from ilp_planner.planning.checking import check_plan, rate_as_given, with_changes_of_training
 from ilp_planner.planning.pipeline import plan_model
 from ilp_planner.planning.pricing import problem_of
 from ilp_planner.planning.request import Request, search_for
-from ilp_planner.problem.assumptions import assumption_rows
 from ilp_planner.problem.rating import Comparison, Rating, rate_result
 from ilp_planner.problem.result import PlanResult, cost_and_bound
 
@@ -88,19 +88,24 @@ def run_stock(request: Request, timeout_seconds: float | None, **arguments: Any)
 def rate_stock(
     run: StockRun, request: Request, catalog: Catalog, ours: PlanResult | None = None
 ) -> Rating:
-    """Prices stock's plan as ours are priced. If our bound covers it, it is held against that."""
+    """Prices stock's plan as ours are checked. If our bound covers it, it is held against that."""
     rating = Rating(outcome="unrated", faults=(run.error,))
     if run.plan is not None:
         problem = ours.problem if ours else problem_of(request, catalog)
-        priced = price_plan(catalog, problem, run.plan, request.budgets)
-        is_covered = not priced.faults and priced.problem == problem
+        checked = check_plan(catalog, problem, run.plan, request.budgets)
+        is_covered = not checked.faults and checked.problem == problem
         bound = cost_and_bound(ours)[1] if ours and is_covered else None
-        rating = rate_as_given(catalog, priced, run.plan, bound)
+        rating = rate_as_given(catalog, checked, run.plan, bound)
     return replace(rating, name="stock", seconds=run.seconds, stopped=run.stopped)
 
 
-def compare_with_stock(request: Request, rivals: Mapping[str, Request] | None = None) -> Comparison:
-    """Each planner gets the request's timeout. Stock also plans the `rivals`' constraints."""
+def compare_with_stock(
+    request: Request, rivals: Mapping[str, Request] | None = None
+) -> tuple[Comparison, tuple[str, ...]]:
+    """Returns the comparison, and our plan's findings. Each planner gets the request's timeout.
+
+    Stock also plans the `rivals`' constraints.
+    """
     search = search_for(request)
     ours = plan_model(request, search)
     result, seconds, others = ours.result, request.timeout_seconds, []
@@ -111,4 +116,5 @@ def compare_with_stock(request: Request, rivals: Mapping[str, Request] | None = 
     own = with_changes_of_training(own, ours.catalog.model, result.problem, result.placements)
     contenders = *others, own
     conditions = assumption_rows(result.problem)
-    return Comparison(result.goal, cost_and_bound(result)[1], contenders, conditions=conditions)
+    bound = cost_and_bound(result)[1]
+    return Comparison(result.goal, bound, contenders, conditions=conditions), ours.findings

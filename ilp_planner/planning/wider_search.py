@@ -1,7 +1,6 @@
 """Searches other column widths and cache factors too, in steps from the default options."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from ilp_planner.adapter.price.widening import (
     everywhere,
     refined,
 )
+from ilp_planner.analysis.what_if import roughly, what_if
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.pricing import (
     problem_of,
@@ -20,10 +20,7 @@ from ilp_planner.planning.pricing import (
 )
 from ilp_planner.planning.request import Request
 from ilp_planner.problem.data import Plan, Problem
-from ilp_planner.problem.errors import NoPlanError, OutOfTimeError, PlanningWarning
-from ilp_planner.problem.variations import first_goal_only
-from ilp_planner.problem.wording import format_list
-from ilp_planner.solver.search import find_plan
+from ilp_planner.problem.errors import OutOfTimeError
 from ilp_planner.solver.starting import Search
 
 
@@ -38,7 +35,7 @@ def widen(
     grid = _finest_grid(request, catalog) if request.space.cache_sizes else ()
     factors = everywhere(catalog.model, grid)
     wider = _extended(request, catalog, search, factors, wider_words(request, grid))
-    if not grid or not factors or wider is catalog:
+    if not grid or not factors or wider.untried:
         return wider, plans
     problem = problem_of(request, wider)
     plans = _search_roughly(problem, search, plans)
@@ -48,11 +45,10 @@ def widen(
 
 
 def _search_roughly(problem: Problem, search: Search, starts: Sequence[Plan]) -> list[Plan]:
-    rough = replace(search, stop=search.stop.step(search.stop.work * TUNING.preliminary_share))
-    try:
-        return [find_plan(first_goal_only(problem), rough, starts, TUNING.preliminary_gap).plan]
-    except (NoPlanError, OutOfTimeError):
-        return list(starts)
+    stop = search.stop.step(search.stop.work * TUNING.preliminary_share)
+    with search.log.phase("search"):
+        result = what_if(problem, stop, starts=starts, options=roughly(search.options)).result
+    return [result.placements] if result else list(starts)
 
 
 def _finest_grid(request: Request, catalog: Catalog) -> Sequence[float]:
@@ -71,17 +67,11 @@ def _finest_grid(request: Request, catalog: Catalog) -> Sequence[float]:
 def _extended(
     request: Request, catalog: Catalog, search: Search, factors: Factors, words: Sequence[str]
 ) -> Catalog:
-    """Prices these factors, and the widths if asked. Past the deadline, the catalog is as given."""
+    """Prices these factors, and the widths if asked. Past the deadline, they stay untried."""
     variants = wider_variants(request, catalog, factors)
     with search.log.phase("pricing"):
         try:
             wider = extend(catalog, variants, time_check(catalog.model, search.stop))
         except OutOfTimeError:
-            warnings.warn(
-                f"timeout_seconds was too short to price {format_list(words)}, so the search "
-                "went without. Raise the timeout, or leave it out.",
-                PlanningWarning,
-                stacklevel=2,
-            )
-            return catalog
+            return replace(catalog, untried=tuple(words))
     return replace(wider, covers=(*catalog.covers, *words))

@@ -12,7 +12,7 @@ from ilp_planner.problem.own_batch import batch_overflows
 from ilp_planner.problem.rules.resolve import bind_rules, cluster_of
 from ilp_planner.problem.settings import limits_of
 from ilp_planner.problem.ties import OptionTies
-from ilp_planner.problem.wording import format_apart, format_list, format_ranks
+from ilp_planner.wording import format_apart, format_list, format_ranks
 
 LIMIT_SLACK = 1e-9
 """A plan may pass a limit by this share, since the last digits of a sum depend on its order."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.validation import require_number, require_whole
-from ilp_planner.problem.wording import suggest
+from ilp_planner.wording import suggest
 
 BANDWIDTHS = {
     "hbm": "HBM",

@@ -14,7 +14,7 @@ from ilp_planner.problem.rules.placement import PlacementRules
 from ilp_planner.problem.settings import Objective, objective_for
 from ilp_planner.problem.step import Demand, StepModel, StepPrice
 from ilp_planner.problem.validation import require_number, require_whole
-from ilp_planner.problem.wording import format_list, suggest
+from ilp_planner.wording import format_list, suggest
 
 OTHER_PATHS = "other_paths"
 MAX_TABLES = 50_000
@@ -440,3 +440,7 @@ def is_offloaded(option: Option) -> bool:
 def shard_ms(run: Run) -> float:
     """Returns one shard's time as TorchRec totals it, which leaves out distributing the ids."""
     return sum(run.times[:5])
+
+
+def chosen_kernels(problem: Problem, plan: Plan) -> set[str]:
+    return {option.kernel for _, option, _ in choices_of(problem, plan)}

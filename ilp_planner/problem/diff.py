@@ -10,9 +10,9 @@ from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.layouts import COLUMN_LAYOUTS, shard_boxes
 from ilp_planner.problem.matching import full_name
 from ilp_planner.problem.result import PlanResult
-from ilp_planner.problem.wording import format_bytes, format_list, format_ranks, join_lines, plural
+from ilp_planner.wording import format_ranks
 
-Box = tuple[int, int]
+Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class TableSharding:
     sharding_type: str
     kernel: str
     ranks: tuple[int, ...]
-    sizes: tuple[Box, ...]
-    offsets: tuple[Box, ...]
+    sizes: tuple[Pair, ...]
+    offsets: tuple[Pair, ...]
     cache_factor: float | None = None
     weight_bytes: int | None = None
     settings: KernelSettings | None = None
 
     @property
-    def shape(self) -> Box | None:
+    def shape(self) -> Pair | None:
         if not self.sizes:
             return None
         ends = [(o[0] + s[0], o[1] + s[1]) for s, o in zip(self.sizes, self.offsets, strict=True)]
@@ -133,15 +133,9 @@ class PlanDiff:
     moved_bytes: int
 
     def __str__(self) -> str:
-        size = format_bytes(self.moved_bytes)
-        lines = [f"Moved: {plural(len(self.moves), 'table')}, {size}. Unchanged: {self.unchanged}."]
-        lines += [
-            f"  {move.table}: {move.before} -> {move.after} ({format_bytes(move.moved_bytes)})"
-            for move in self.moves
-        ]
-        for label, names in (("Added", self.added), ("Removed", self.removed)):
-            lines += [f"{label}: {format_list(names, 20)}"] if names else []
-        return join_lines(lines)
+        from ilp_planner.describe.ratings import format_diff
+
+        return format_diff(self)
 
 
 def distinct_shardings(*plans: Any) -> list[dict[tuple[str, str], TableSharding]]:

@@ -1,5 +1,9 @@
 """The ways in which planning fails. The TorchRec planner wraps them in a PlannerError."""
 
+import warnings
+from inspect import currentframe
+from itertools import takewhile
+from traceback import walk_stack
 from typing import Any
 
 
@@ -30,3 +34,12 @@ class OutOfTimeError(PlanningError):
 
 class PlanningWarning(UserWarning):
     """The plan is valid, but perhaps not what was meant."""
+
+
+def warn(*findings: str) -> None:
+    """Warns of each finding, at the line outside this package that called into it."""
+    frames = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    own = takewhile(lambda module: module.split(".")[0] in ("ilp_planner", "contextlib"), frames)
+    level = 1 + len(list(own))
+    for finding in dict.fromkeys(findings):
+        warnings.warn(finding, PlanningWarning, stacklevel=level)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from ilp_planner.problem.arrays import Floats, Ints
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_bytes, suggest
+from ilp_planner.wording import format_bytes, suggest
 
 if TYPE_CHECKING:
     from ilp_planner.problem.data import Problem

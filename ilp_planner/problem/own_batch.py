@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ilp_planner.problem.data import Capacity, Problem, device_tier
-from ilp_planner.problem.wording import format_apart
+from ilp_planner.wording import format_apart
 
 
 def own_batch_bytes(problem: Problem) -> list[int]:

@@ -6,11 +6,10 @@ from typing import Any, Literal, TypeVar
 
 from ilp_planner.problem.data import Plan, Problem
 from ilp_planner.problem.diff import PlanDiff
-from ilp_planner.problem.goals import format_goal, goal_named
+from ilp_planner.problem.goals import goal_named
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import PlanResult, check_bound, cost_and_bound, relative_gap
 from ilp_planner.problem.shard_ids import overloads
-from ilp_planner.problem.wording import format_bytes, format_list, join_lines
 
 Outcome = Literal["plan", "no_plan", "out_of_time", "unrated"]
 """`no_plan` is proved. `unrated` means that there is nothing to rate, and the faults say why."""
@@ -21,12 +20,11 @@ R = TypeVar("R", bound="Rating")
 class Rating:
     """A plan's estimates and faults. `evaluate`, `verify`, `compare` and `explain` return these.
 
-    A figure that is not known is None, except that `evaluate` gives NaN for the three estimates.
+    A figure that is not known is None.
 
     Attributes:
-        name: Whose plan it is, or what was changed to get it. `label` is the same.
+        name: Whose plan it is, or what was changed to get it.
         cost, bound: The plan's value for `goal`, and the proved bound, in that goal's unit.
-        lower_bound_ms, lower_bound_bytes: The bound again, under its unit. The other is None.
         gap: 1 - bound / cost.
         faults: The runtime rules, placement rules, capacities and limits that the plan breaks.
         valid: There is a plan, and it has no faults.
@@ -54,47 +52,18 @@ class Rating:
     overloads: tuple[str, ...] = ()
     changes_training: tuple[str, ...] = ()
     valid: bool = field(init=False)
-    label: str = field(init=False, repr=False)
-    lower_bound_ms: float | None = field(init=False, repr=False)
-    lower_bound_bytes: float | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        is_time = not self.goal or goal_named(self.goal).is_time
         object.__setattr__(self, "valid", self.outcome == "plan" and not self.faults)
-        object.__setattr__(self, "label", self.name)
-        object.__setattr__(self, "lower_bound_ms", self.bound if is_time else None)
-        object.__setattr__(self, "lower_bound_bytes", None if is_time else self.bound)
 
     def extended(self, kind: type[R], **more: Any) -> R:
         """Returns the rating as one of a subclass, with that one's fields as well."""
         return kind(**{f.name: getattr(self, f.name) for f in fields(self) if f.init}, **more)
 
     def __str__(self) -> str:
-        lines = [self.name] if self.name else []
-        if self.outcome == "plan":
-            step = "" if self.step_ms is None else f"step {self.step_ms:.3f} ms, "
-            lines.append(
-                f"{step}max_rank {self.max_rank_ms:.3f} ms, "
-                f"critical path {self.critical_path_ms:.3f} ms (estimated, not measured), "
-                f"peak HBM {format_bytes(self.peak_hbm_bytes or 0)}"
-            )
-        else:
-            lines.append(_OUTCOME_WORDS[self.outcome])
-        if self.gap is not None:
-            bound = format_goal(self.goal, self.bound or 0)
-            lines.append(f"Lower bound on {self.goal} {bound}, gap {self.gap:.2%}")
-        lines += [f"Uneven: {words}" for words in self.overloads[:5]]
-        if self.changes_training:
-            lines.append(f"Changes the training of {format_list(self.changes_training)}")
-        lines += [f"Fault: {fault}" for fault in self.faults[:20]]
-        return join_lines([*lines, "No faults"] if self.valid else lines)
+        from ilp_planner.describe.ratings import format_rating
 
-
-_OUTCOME_WORDS = {
-    "no_plan": "No plan exists.",
-    "out_of_time": "No plan was found in time.",
-    "unrated": "The plan cannot be rated.",
-}
+        return format_rating(self)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from ilp_planner.problem.arrays import Ints
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.validation import require_number, require_whole
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 
 @dataclass(frozen=True)
@@ -73,3 +73,12 @@ def _neighbours(hosts: Ints) -> int:
 
 def group_sizes(ranks: int) -> list[int]:
     return [size for size in range(1, ranks + 1) if ranks % size == 0]
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """What is asked of the sharding groups. Without a `size`, the best one is chosen."""
+
+    size: int | None = None
+    sync_every: int = 1
+    contiguous: bool = False

@@ -13,8 +13,7 @@ from ilp_planner.problem.errors import InvalidInputError, PlanningError
 from ilp_planner.problem.goals import Goal, format_goal, goal_named
 from ilp_planner.problem.loads import PlanLoads, RankLoad
 from ilp_planner.problem.shard_ids import ids_by_rank
-from ilp_planner.problem.summary import format_result
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 OPTIMAL_GAP = 1e-6
 """The model rounds loads to integers, so even a finished proof leaves a gap, of less than this."""
@@ -132,6 +131,8 @@ class PlanResult:
         return tuple(total.tolist())
 
     def __repr__(self) -> str:
+        from ilp_planner.describe.summary import format_result
+
         return format_result(self)
 
     def _repr_html_(self) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from numbers import Integral, Real
+from typing import Any
 
 from ilp_planner.problem.errors import InvalidInputError
 
@@ -28,3 +29,9 @@ def require_whole(name: str, value: object, low: int = 0, below: float = math.in
 def require_timeout(seconds: object) -> None:
     if seconds is not None:
         require_number("timeout_seconds", seconds, low=1e-3)
+
+
+def typed(name: str, value: Any, kind: type) -> Any:
+    if value is not None and not isinstance(value, kind):
+        raise InvalidInputError(f"{name} must be {kind.__name__}(...), not {value!r}.")
+    return value

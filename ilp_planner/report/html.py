@@ -11,17 +11,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ilp_planner.analysis.bottleneck import what_limits
 from ilp_planner.analysis.sizes import Sizing
+from ilp_planner.describe.assumptions import assumption_rows
+from ilp_planner.describe.summary import summary_rows
 from ilp_planner.files.text import PathLike, write_atomically
-from ilp_planner.problem.assumptions import assumption_rows
 from ilp_planner.problem.data import device_tier, shard_ms
 from ilp_planner.problem.loads import bytes_by_purpose
 from ilp_planner.problem.rating import GroupRating
 from ilp_planner.problem.result import PlanResult
-from ilp_planner.problem.summary import summary_rows
-from ilp_planner.problem.timeline import what_limits
-from ilp_planner.problem.wording import format_bytes, format_ranks
 from ilp_planner.report import grids, plots, text, timeline
+from ilp_planner.wording import format_bytes, format_ranks
 
 _TEMPLATES = Environment(
     loader=PackageLoader("ilp_planner.report"),

@@ -13,7 +13,7 @@ from ilp_planner.problem.data import LAYOUT_OF_TYPE
 from ilp_planner.problem.goals import goal_named
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import PlanResult
-from ilp_planner.problem.wording import GIB
+from ilp_planner.wording import GIB
 
 COLOURS = (
     "#0072b2",

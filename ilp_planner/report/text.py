@@ -13,13 +13,13 @@ from rich.text import Text
 from ilp_planner.analysis.growth import Growth
 from ilp_planner.analysis.sizes import Size, Sizing
 from ilp_planner.analysis.verification import Verdict
+from ilp_planner.describe.summary import format_assumptions
 from ilp_planner.problem.goals import format_goal, goal_named
 from ilp_planner.problem.rating import Comparison, GroupRating, Rating
 from ilp_planner.problem.result import PlanResult, cost_and_bound
-from ilp_planner.problem.summary import format_assumptions
-from ilp_planner.problem.wording import format_bytes, format_list, format_ranks, one_line, plural
 from ilp_planner.report import grids
 from ilp_planner.report.grids import TIMES, Grid, has_steps, shown, times
+from ilp_planner.wording import format_bytes, format_list, format_ranks, one_line, plural
 
 _MOST_TABLES = 30
 

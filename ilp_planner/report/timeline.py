@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from ilp_planner.costs.timeline import PHASES, Span, timeline
 from ilp_planner.problem.result import PlanResult
-from ilp_planner.problem.timeline import PHASES, Span, timeline
 from ilp_planner.report.plots import COLOURS
 
 MOST_RANKS = 8

@@ -15,6 +15,7 @@ class WorkRates:
     least_step: float = 1e-3  # A round, a tactic or a linear program counts at least this much.
     option_set_up: float = 2e-5
     table_set_up: float = 4e-5  # This counts again for each starting plan.
+    rank_set_up: float = 2e-4
     annealing_table: float = 4e-5  # This is to set a table up, and to read its place back.
     annealing_load: float = 1.6e-9
     annealing_try: float = 5.5e-8

@@ -24,10 +24,6 @@ class ProgressLog:
     def seconds(self) -> float:
         return time.perf_counter() - self._start
 
-    @property
-    def plans_found(self) -> int:
-        return max(1, len({(step.goal, step.best) for step in self._history if step.best}))
-
     def report(self, phase: str, goal: str, best: float | None = None, bound: float = 0) -> None:
         progress = Progress(phase, self.seconds, goal, best, bound)
         self._history.append(progress)

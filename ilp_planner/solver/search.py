@@ -17,7 +17,6 @@ from ilp_planner.problem.result import PlanResult, make_result, relative_gap
 from ilp_planner.problem.rules.resolve import ResolvedRules, resolve_rules
 from ilp_planner.problem.settings import goals_of, limits_of
 from ilp_planner.problem.variations import first_goal_only, with_objective
-from ilp_planner.problem.wording import plural
 from ilp_planner.solver.greedy import Greedy
 from ilp_planner.solver.improve.rank_order import busiest_first
 from ilp_planner.solver.improve.residence import without_idle_caches
@@ -27,6 +26,7 @@ from ilp_planner.solver.presolve.collectives import merge_collectives
 from ilp_planner.solver.stage import Stage
 from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.wording import plural
 
 Limits = Mapping[Goal, float]
 ANY_GAP = 0.999999

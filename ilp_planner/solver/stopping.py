@@ -26,10 +26,14 @@ class Deadline:
     """
 
     def __init__(
-        self, seconds: float = math.inf, clock: Callable[[], float] = time.perf_counter
+        self,
+        seconds: float = math.inf,
+        clock: Callable[[], float] = time.perf_counter,
+        whole: "Deadline | None" = None,
     ) -> None:
+        """`whole` is the deadline that this one is a `part` of."""
         self.seconds, self._clock, self._start = seconds, clock, clock()
-        self._usable_seconds = seconds
+        self._usable_seconds, self._whole = seconds, whole
         self.cut_short = self.cancelled = False
         self._on_cancel: set[Callable[[], None]] = set()
 
@@ -47,18 +51,24 @@ class Deadline:
 
     def part(self, share: float, least_seconds: float = 0.0) -> "Deadline":
         """Returns an earlier deadline, after a share of the time that is left."""
-        return Deadline(max(self.seconds_left * share, least_seconds), self._clock)
+        return Deadline(max(self.seconds_left * share, least_seconds), self._clock, self)
 
     def has_passed(self) -> bool:
         """Call this only to stop work, since a yes marks the search as not reproducible."""
         if self.cancelled or self.seconds_left <= 0:
-            self.cut_short = True
+            self._mark_as_cut()
             return True
         return False
 
     def note_a_cut(self) -> None:
         """A solver that was given the seconds left has stopped, perhaps just before their end."""
-        self.cut_short |= self.seconds_left <= _MARGIN_SECONDS
+        if self.seconds_left <= _MARGIN_SECONDS:
+            self._mark_as_cut()
+
+    def _mark_as_cut(self) -> None:
+        self.cut_short = True
+        if self._whole:
+            self._whole._mark_as_cut()
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -128,8 +138,11 @@ class StoppingRule:
         """Returns the rule for a step that gets a share of the work that is left."""
         return self.at_most(self.work_left * share)
 
-    def share_with_time(self, share: float) -> "StoppingRule":
-        """Returns the rule for a step that gets a share of both the work and the time left."""
+    def share_with_time(self, share: float = 0.5) -> "StoppingRule":
+        """Returns the rule for a step that gets a share of both the work and the time left.
+
+        Half leaves something for each later step, however many there turn out to be.
+        """
         return self.step(self.work_left * share, self.deadline.part(share))
 
 

@@ -7,7 +7,7 @@ from ilp_planner import NoPlanError, PlacementRules, Problem, explain_plan, solv
 from ilp_planner.analysis.conflict import user_rules
 from ilp_planner.analysis.diagnosis import diagnose
 from ilp_planner.analysis.sizing import Candidate, Sizer, without_and_with_offloading
-from ilp_planner.analysis.trials import probe
+from ilp_planner.analysis.what_if import probe
 from ilp_planner.problem.budgets import Budget, with_budgets
 from ilp_planner.problem.own_batch import with_own_batch
 from ilp_planner.problem.variations import with_more, with_tables
@@ -95,7 +95,7 @@ def test_explain_prices_a_tables_other_options():
     huge = option("column_wise", hbm=99 * GIB)
     first = dataclasses.replace(given.tables[0], options=(*given.tables[0].options, huge))
     found = explain_plan(solve(dataclasses.replace(given, tables=(first, *given.tables[1:]))), "a")
-    assert [(trial.label, trial.outcome, trial.cost) for trial in found.trials] == [
+    assert [(trial.name, trial.outcome, trial.cost) for trial in found.trials] == [
         ("table_wise/fused (as planned)", "plan", 1),
         ("table_wise/fused_uvm", "plan", 10),
         ("column_wise/fused", "no_plan", None),

@@ -10,6 +10,7 @@ from ilp_planner import Goals, PlanningWarning, load_problem
 from ilp_planner.cli.main import app
 from ilp_planner.commands.demo import DLRM_V2_CLUSTERS
 from ilp_planner.commands.doctor import known_conflicts
+from ilp_planner.commands.parsing import read_flags
 from ilp_planner.commands.workload import load_workload
 from ilp_planner.planning.pricing import build_problem
 from tests.support.models import DLRM_TABLES
@@ -254,5 +255,7 @@ def test_doctor_tries_the_install_and_knows_the_common_conflicts():
 def test_the_bundled_problem_has_todays_prices():
     data = resources.files("ilp_planner.commands") / "data"
     with pytest.warns(PlanningWarning, match="left out"):
-        request = load_workload(DLRM_TABLES, DLRM_V2_CLUSTERS["dlrm_4x24"], Goals()).request
+        request = load_workload(
+            DLRM_TABLES, read_flags(DLRM_V2_CLUSTERS["dlrm_4x24"], Goals())
+        ).request
     assert load_problem(str(data / "dlrm_4x24.problem.json")) == build_problem(request)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from ilp_planner import Goals, Objective, Setup, load_plan, save_plan, solve
+from ilp_planner import Goals, Setup, load_plan, save_plan, solve
+from ilp_planner.commands.parsing import parse_flags
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.variations import fixed_reserve_bytes
 from tests.cli.test_commands import CLUSTER, TABLES, data_of, run
@@ -53,12 +54,12 @@ def test_the_settings_can_be_left_behind(old, tmp_path):
 
 
 def test_repeated_flags_add_up_or_all_hold_or_must_agree():
-    assert Setup(reserve_rank=["0=30GiB", "0-1=1GiB"]).rank_reserves() == {0: 31 * GIB, 1: GIB}
-    goals = Goals(limit=["peak_hbm=2GiB", "peak_hbm=3GiB"])
-    assert goals.applied_to(Objective()).limits == {"peak_hbm": 2 * GIB}
-    assert list(Setup(avoid=["a=0", "a=1"]).rules().avoid["a"]) == [0, 1]
+    setup = Setup(reserve_rank=["0=30GiB", "0-1=1GiB"], avoid=["a=0", "a=1"])
+    spec = parse_flags(setup, Goals(limit=["peak_hbm=2GiB", "peak_hbm=3GiB"]))
+    assert spec.rank_reserves == {0: 31 * GIB, 1: GIB} and list(spec.rules.avoid["a"]) == [0, 1]
+    assert spec.goal_changes == {"limits": {"peak_hbm": 2 * GIB}}
     with pytest.raises(InvalidInputError, match=r"both 0\.1 and 0\.2 for a"):
-        Setup(distinct_share=["a=10%", "a=20%"]).traffic(["a"], {})
+        parse_flags(Setup(distinct_share=["a=10%", "a=20%"]), Goals())
 
 
 @pytest.mark.parametrize("flag", ["--output", "--html", "--export-problem"])

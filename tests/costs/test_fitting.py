@@ -15,11 +15,11 @@ from ilp_planner.costs.lookups import lookup_work, work_ms
 from ilp_planner.costs.profile import CollectiveRate
 from ilp_planner.costs.step_fitting import Trial, fit_step
 from ilp_planner.costs.step_prices import with_profile
+from ilp_planner.costs.timeline import PHASES, part_times, timeline
 from ilp_planner.measure.drafts import Drafter, largest_output_bytes
 from ilp_planner.measure.job import Job
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.step import Demand
-from ilp_planner.problem.timeline import PHASES, part_times, timeline
 from tests.support.profiles import round_profile
 
 SIZES = [4**power for power in range(5, 14)]

@@ -16,9 +16,9 @@ from torchrec.distributed.types import CacheParams
 
 from ilp_planner import PlacementRules, PlanningWarning, TableTraffic, load_profile
 from ilp_planner.costs.collectives import rate_on
+from ilp_planner.costs.timeline import part_times
 from ilp_planner.problem.ids import IdSpread, spread_of
 from ilp_planner.problem.step import Demand
-from ilp_planner.problem.timeline import part_times
 from tests.support.models import GIB, Model, bag, cluster, only, plan_of, planner, sequence
 from tests.support.profiles import round_profile
 

@@ -25,11 +25,11 @@ from ilp_planner import (
 )
 from ilp_planner.commands.launch import torchrun_job
 from ilp_planner.costs.profile import COLLECTIVES
+from ilp_planner.costs.timeline import PHASES
 from ilp_planner.measure import parameters
 from ilp_planner.measure.job import Job, join
 from ilp_planner.measure.stand_ins import stand_in_batch, stand_in_step
 from ilp_planner.measure.steps import _on_device
-from ilp_planner.problem.timeline import PHASES
 from tests.support.gloo import CPU, batch_for, on_ranks
 from tests.support.models import (
     META,

@@ -18,6 +18,7 @@ from ilp_planner import (
     save_report,
     verify_plan,
 )
+from ilp_planner.analysis import what_if
 from ilp_planner.planning import groups
 from ilp_planner.problem.replicas import Replicas
 from ilp_planner.solver import stopping
@@ -59,8 +60,8 @@ def test_the_best_size_is_the_cheapest_of_all_that_divide_the_ranks(tmp_path):
 
 
 def test_the_plan_of_a_trial_is_not_lost_to_the_deadline(monkeypatch):
-    checked, check = [], groups.check
-    monkeypatch.setattr(groups, "check", lambda *given: checked.append(1) or check(*given))
+    checked, check = [], what_if.check
+    monkeypatch.setattr(what_if, "check", lambda *given: checked.append(1) or check(*given))
     monkeypatch.setattr(
         stopping, "deadline_in", lambda s: stopping.Deadline(s, lambda: s * len(checked))
     )

@@ -10,8 +10,8 @@ from ilp_planner import NoPlanError, OutOfTimeError, PlanningError, Setup, plan_
 from ilp_planner.adapter.price.like_tables import torchrec_estimators
 from ilp_planner.adapter.read.model import read_model
 from ilp_planner.integration.planner import request_of
+from ilp_planner.planning import solving
 from ilp_planner.planning.pipeline import plan_model
-from ilp_planner.planning.request import Hooks
 from ilp_planner.planning.stock import compare_with_stock
 from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import Deadline, StoppingRule
@@ -64,12 +64,12 @@ def test_reading_the_model_heeds_the_deadline_for_each_table():
     assert told == [3] * 6  # Once to list each table's offers, and once to read them.
 
 
-def test_a_deadline_just_after_pricing_still_gives_a_plan():
+def test_a_deadline_just_after_pricing_still_gives_a_plan(monkeypatch):
     steps = []
     deadline = Deadline(50, lambda: 99.0 * any(steps))
     request = request_for(*(bag(f"t{n}", 100 + n) for n in range(80)))
-    hooks = Hooks(load_saved=lambda: steps.append("priced"))
-    planned = plan_model(request, Search(StoppingRule(20, deadline)), hooks)
+    monkeypatch.setattr(solving, "propose_plans", lambda *_: steps.append("priced") or [])
+    planned = plan_model(request, Search(StoppingRule(20, deadline)))
     assert len(planned.plan.plan["ebc"]) == 80
     assert planned.result.lower_bound_ms > 0 and not planned.result.reproducible
 
@@ -86,7 +86,7 @@ def test_a_failure_inside_torchrec_is_a_planning_error_of_a_command(monkeypatch)
 
 def test_a_comparison_logs_nothing_of_replicated_tables(caplog):
     request = request_for(bag("a"), constraints={"a": only("data_parallel")})
-    stock, ours = compare_with_stock(request).contenders
+    stock, ours = compare_with_stock(request)[0].contenders
     assert stock.max_rank_ms == ours.max_rank_ms and "Sharding spec" not in caplog.text
     logging.warning("Sharding spec not found, by the user's own planner")
     assert "Sharding spec" in caplog.text

@@ -21,9 +21,10 @@ from ilp_planner import (
     load_sharding_plan,
     save_plan,
 )
-from ilp_planner.adapter.read import validation
 from ilp_planner.adapter.read.building import build_model
 from ilp_planner.files.tablelist import TableSpec, read_tables
+from ilp_planner.planning import pipeline
+from ilp_planner.planning.pricing import problem_of
 from ilp_planner.problem.data import Placement
 from ilp_planner.solver import stopping
 from ilp_planner.solver.greedy import Greedy
@@ -309,7 +310,9 @@ def cut_after_pricing(monkeypatch):
         return stopping.Deadline(seconds, lambda: seconds * any(priced))
 
     monkeypatch.setattr(stopping, "deadline_in", deadline)
-    monkeypatch.setattr(validation, "warn_of_likely_slips", lambda *_: priced.append(True))
+    monkeypatch.setattr(
+        pipeline, "problem_of", lambda *given: priced.append(True) or problem_of(*given)
+    )
 
 
 def test_a_restart_with_a_new_table_gets_a_plan_if_pricing_ends_in_time(

@@ -146,10 +146,8 @@ def test_evaluate_rates_a_stock_plan_against_our_bound():
     plan, made = stock_plan(tables, cluster(2), constraints), planner()
     verdict = made.evaluate(plan, Model(**tables), sharders())
     ours = made.plan(Model(**tables), sharders())
-    assert (
-        verdict.valid and verdict.lower_bound_ms <= made.result.max_rank_ms <= verdict.max_rank_ms
-    )
-    assert verdict.gap == pytest.approx(1 - verdict.lower_bound_ms / verdict.max_rank_ms)
+    assert verdict.valid and verdict.bound <= made.result.max_rank_ms <= verdict.max_rank_ms
+    assert verdict.gap == pytest.approx(1 - verdict.bound / verdict.max_rank_ms)
     again = made.evaluate(ours, Model(**tables), sharders())
     assert (again.critical_path_ms, again.gap) == (made.result.critical_path_ms, made.result.gap)
 

@@ -22,12 +22,12 @@ from ilp_planner import (
     load_profile,
 )
 from ilp_planner.costs.step_prices import with_profile
+from ilp_planner.costs.timeline import timeline
 from ilp_planner.problem.data import Placement
 from ilp_planner.problem.goals import STEP_TIME, goal_named
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import cost_and_bound
 from ilp_planner.problem.step import StepModel, StepPrice
-from ilp_planner.problem.timeline import timeline
 from ilp_planner.solver.bound.relaxation import relax
 from ilp_planner.solver.improve.rank_order import busiest_first
 from ilp_planner.solver.model.run import solve_model

@@ -64,7 +64,7 @@ class Catalog:
 
     Attributes:
         step_model: The profile's part of a step that no option carries, if there is a profile.
-        covers: The options that it has, in words.
+        covers, untried: The options that it has, and those there was no time to price, in words.
     """
 
     model: Model
@@ -72,6 +72,7 @@ class Catalog:
     entries: tuple[Entry, ...]
     step_model: StepModel | None = None
     covers: tuple[str, ...] = ("the enumerator's options that the runtime can train",)
+    untried: tuple[str, ...] = ()
 
 
 def price_offers(

@@ -9,7 +9,7 @@ from torchrec.distributed.planner.types import ParameterConstraints, ShardingOpt
 from ilp_planner.adapter.read.tables import TableFacts
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.settings import SearchSpace
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 PAIRS = {"row_wise": "fused", "data_parallel": "dense"}
 MAX_RANKS = 8

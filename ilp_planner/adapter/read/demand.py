@@ -13,8 +13,10 @@ from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.kernels import kernel_arguments
 from ilp_planner.adapter.read.optimizers import OptimizerState
 from ilp_planner.adapter.read.tables import Constraints, TableFacts
+from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.step import Demand
 from ilp_planner.problem.traffic import NO_TRAFFIC, TableTraffic
+from ilp_planner.problem.validation import typed
 
 Traffic = Mapping[str, TableTraffic]
 """Each table's traffic, under its name or its full name."""
@@ -111,3 +113,13 @@ def _wire_bytes(table: TableFacts, operation: CommOp, direction: str) -> int | N
     dtype = getattr(getattr(codecs, direction, None), "quantized_dtype", None)
     size = getattr(dtype, "itemsize", 4)
     return size if size < 4 else None
+
+
+def checked_traffic(traffic: Traffic | None) -> Traffic:
+    if not isinstance(traffic, Mapping | None):
+        raise InvalidInputError(f"traffic must map table names to TableTraffic, not {traffic!r}.")
+    given = (traffic or {}).items()
+    return {
+        name: typed(f"The traffic of {name!r}", one, TableTraffic) or TableTraffic()
+        for name, one in given
+    }

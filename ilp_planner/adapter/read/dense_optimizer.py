@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import suggest
+from ilp_planner.wording import suggest
 
 DenseOptimizer = str | Callable[..., torch.optim.Optimizer]
 """A name such as `adam`, or what builds an optimizer from a list of parameters."""

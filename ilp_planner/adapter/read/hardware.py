@@ -3,7 +3,6 @@
 import copy
 import math
 import socket
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -16,9 +15,9 @@ from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.host_memory import host_bytes
 from ilp_planner.costs.devices import Device, device_named
 from ilp_planner.problem.conditions import BANDWIDTHS
-from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
+from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.validation import require_number
-from ilp_planner.problem.wording import format_apart
+from ilp_planner.wording import format_apart
 
 _BANDWIDTHS = {
     "hbm_mem_bw": "hbm_bandwidth",
@@ -110,13 +109,11 @@ def within_devices(topology: Topology, by_rank: Sequence[int | None] = ()) -> To
     if real == claimed:
         return topology
     rank = next(rank for rank, size in enumerate(real) if size < claimed[rank])
-    warnings.warn(
+    warn(
         "The topology gives rank {} {} of HBM, and its device has {}, so the plan is for the "
         "devices' own memory. detect_topology() reads that.".format(
             rank, *format_apart(claimed[rank], real[rank])
-        ),
-        PlanningWarning,
-        stacklevel=4,
+        )
     )
     topology = copy.deepcopy(topology)
     for device, size in zip(topology.devices, real, strict=True):
@@ -167,12 +164,10 @@ def _runtime_hosts(ranks: int) -> dict[str, int]:
 def _warn_if_hosts_span_machines(names: Sequence[str], local: int) -> None:
     for first in range(0, len(names), local):
         if (count := len(set(names[first : first + local]))) > 1:
-            warnings.warn(
+            warn(
                 f"TorchRec takes ranks {first} to {first + local - 1} of this group for one host, "
                 f"and they are on {count} machines, so their traffic is priced too low. Check "
-                "LOCAL_WORLD_SIZE, or give intra_host_bw.",
-                PlanningWarning,
-                stacklevel=3,
+                "LOCAL_WORLD_SIZE, or give intra_host_bw."
             )
             return
 

@@ -16,16 +16,29 @@ from ilp_planner.problem.replicas import Replicas
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelInputs:
+class ModelSettings:
+    """What the user says of a model, beyond what the stock planner is told.
+
+    Attributes:
+        ascend_range: Keep to what Rec SDK Torch documents.
+        keep_training: Offer no option that changes what a declared optimizer learns.
+        dense_optimizer: What trains the replicated tables, if that is known.
+        traffic: What the ids of some tables are like.
+    """
+
+    ascend_range: bool = False
+    keep_training: bool = True
+    dense_optimizer: DenseOptimizer | None = None
+    traffic: Traffic = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInputs(ModelSettings):
     """A model, and the arguments that the stock planner has too.
 
     Attributes:
         enumerator: The user's own, or None for TorchRec's default.
-        ascend_range: Keep to what Rec SDK Torch documents.
         device: The kind of device that runs the plan, if it is priced as another kind.
-        keep_training: Offer no option that changes what a declared optimizer learns.
-        dense_optimizer: What trains the replicated tables, if that is known.
-        traffic: What the ids of some tables are like.
         index_dedup: Price sequence tables as if their sharder had `use_index_dedup`.
         replicas, job: They are given if `topology` is one sharding group of that larger one.
     """
@@ -37,11 +50,7 @@ class ModelInputs:
     constraints: Constraints
     reservation: Any
     enumerator: Any = None
-    ascend_range: bool = False
     device: str | None = None
-    keep_training: bool = True
-    dense_optimizer: DenseOptimizer | None = None
-    traffic: Traffic = field(default_factory=dict)
     index_dedup: bool = False
     replicas: Replicas | None = None
     job: Topology | None = None

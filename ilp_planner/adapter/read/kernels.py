@@ -76,7 +76,7 @@ def kernel_group(table: TableFacts) -> str:
     constraint, (classes, own) = table.constraint, compat.declared_optimizers(table.weight)
     parts = [
         *(getattr(table.config, name, None) for name in ("data_type", "pooling", "need_pos")),
-        *(kind.__name__ for kind in classes),
+        *(kind.__name__ for kind in classes if kind),
         *(f"{name}={value}" for name, value in sorted(own.items())),
         *(constraint.bounds_check_mode, constraint.output_dtype),
         *(

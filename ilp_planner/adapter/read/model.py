@@ -17,9 +17,9 @@ from ilp_planner.adapter.read.demand import (
     measured_pooling,
     with_variable_batches,
 )
-from ilp_planner.adapter.read.dense_optimizer import ADAM_STATES, DenseOptimizer, state_count
+from ilp_planner.adapter.read.dense_optimizer import ADAM_STATES, state_count
 from ilp_planner.adapter.read.exchange import Exchange, choices_among, exchanges_of
-from ilp_planner.adapter.read.inputs import ModelInputs, after_reservation
+from ilp_planner.adapter.read.inputs import ModelInputs, ModelSettings, after_reservation
 from ilp_planner.adapter.read.kernels import CacheSettings, cache_settings
 from ilp_planner.adapter.read.offers import list_offers
 from ilp_planner.adapter.read.optimizers import OptimizerState, optimizer_state
@@ -38,7 +38,7 @@ from ilp_planner.problem.data import LAYOUT_OF_TYPE
 from ilp_planner.problem.diff import KernelSettings
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.step import Demand
-from ilp_planner.problem.wording import format_list
+from ilp_planner.wording import format_list
 
 _TYPE_ORDER = {kind: position for position, kind in enumerate(LAYOUT_OF_TYPE)}
 NO_DEMAND = Demand(batch_size=0, ids=0, bags=0)
@@ -202,32 +202,27 @@ def _memory_under(enumerator: Any) -> Memory:
 
 
 def read_offers(
-    offers: Sequence[ShardingOption],
-    enumerator: Any,
-    available: Topology,
-    traffic: Traffic,
-    keep_training: bool,
-    dense_optimizer: DenseOptimizer | None,
+    offers: Sequence[ShardingOption], enumerator: Any, available: Topology, settings: ModelSettings
 ) -> Model:
     """Reads the model as a proposer or a partitioner sees it, which is only through its offers."""
-    facts = tables_of_options(offers, enumerator)
+    facts, traffic = tables_of_options(offers, enumerator), settings.traffic
     validation.check_topology(available, reserved=True)
     validation.check_tables(facts, available.compute_device)
     validation.check_traffic(traffic, facts)
     constraints = compat.enumerator_state(enumerator).constraints
     validation.check_constraint_names(constraints, [t.names for t in facts.values()])
     validation.check_enumerator_constraints(enumerator, facts.values())
-    memory = _memory_under(enumerator)
+    memory, states = _memory_under(enumerator), state_count(settings.dense_optimizer)
     return Model(
         facts,
-        _with_offers(facts, offers, available, traffic, dense_states=state_count(dense_optimizer)),
+        _with_offers(facts, offers, available, traffic, dense_states=states),
         available,
         available,
         enumerator,
         available.compute_device,
         _batch_size(offers),
         memory,
-        keep_training,
+        settings.keep_training,
         memory != Memory.KEPT,
     )
 

@@ -12,7 +12,7 @@ from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.inputs import ModelInputs
 from ilp_planner.adapter.read.tables import Constraints, TableFacts, constraints_by_name
 from ilp_planner.problem.errors import InvalidInputError, NoPlanError
-from ilp_planner.problem.wording import format_list, plural
+from ilp_planner.wording import format_list, plural
 
 
 def list_offers(

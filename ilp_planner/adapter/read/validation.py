@@ -1,8 +1,7 @@
 """Refuses inputs that TorchRec would misprice in silence, and warns of likely slips."""
 
 import math
-import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchrec.distributed.planner.constants import POOLING_FACTOR
@@ -11,10 +10,10 @@ from torchrec.distributed.planner.types import Topology
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.tables import Constraints, TableFacts, TableKey
 from ilp_planner.problem.data import check_size
-from ilp_planner.problem.errors import InvalidInputError, PlanningWarning
+from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.step import Demand
 from ilp_planner.problem.validation import require_number, require_whole
-from ilp_planner.problem.wording import format_list, suggest
+from ilp_planner.wording import format_list, suggest
 
 _BANDWIDTHS = (
     "hbm_mem_bw",
@@ -138,24 +137,29 @@ def check_enumerator_constraints(enumerator: Any, tables: Iterable[TableFacts]) 
             )
 
 
-def warn_of_likely_slips(constraints: Constraints, tables: Mapping[TableKey, TableFacts]) -> None:
-    """Warns of constraints that match no table, and of pooling factors that nobody set."""
+def stray_constraints(
+    constraints: Constraints, tables: Mapping[TableKey, TableFacts]
+) -> Iterator[str]:
+    """Finds constraints that match no table."""
     names = dict.fromkeys(name for _, name in tables)
     unused = _unused(constraints, (table.names for table in tables.values()))
     for name in unused[:10]:
-        _warn(f"The constraint under {name!r} matches no table. {suggest(str(name), names)}")
+        yield (f"The constraint under {name!r} matches no table. {suggest(str(name), names)}")
     if unused[10:]:
-        _warn(f"More constraints match no table: {format_list(unused[10:])}.")
+        yield (f"More constraints match no table: {format_list(unused[10:])}.")
+
+
+def default_pooling(tables: Mapping[TableKey, TableFacts]) -> Iterator[str]:
     if tables and all(t.constraint.pooling_factors == [POOLING_FACTOR] for t in tables.values()):
-        _warn(
+        yield (
             "Every table has the default pooling factor, so the plan is for one id per sample. Set "
             "pooling_factors in the constraints, or measure them with constraints_from_batches, or "
             "with traffic_from_batches. A table list has the column `pooling`."
         )
 
 
-def warn_of_other_pooling(demands: Mapping[str, Demand]) -> None:
-    """Warns of tables whose constraints give far other ids than their traffic does."""
+def other_pooling(demands: Mapping[str, Demand]) -> Iterator[str]:
+    """Finds tables whose constraints give far other ids than their traffic does."""
     unlike = [
         f"{name} ({planned:.3g} against {measured:.3g})"
         for name, demand in demands.items()
@@ -163,11 +167,7 @@ def warn_of_other_pooling(demands: Mapping[str, Demand]) -> None:
         and not 1 / _UNLIKE < (planned := demand.ids / demand.batch_size) / measured < _UNLIKE
     ]
     if unlike:
-        _warn(
+        yield (
             f"The plan follows the constraints' ids a sample, which are far from the traffic's for "
             f"{format_list(unlike)}. Correct the constraints' pooling_factors."
         )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, PlanningWarning, stacklevel=5)  # That is the caller of the planner.

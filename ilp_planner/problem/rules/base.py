@@ -12,7 +12,7 @@ import numpy as np
 
 from ilp_planner.problem.arrays import Mask
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.wording import format_list, format_ranks
+from ilp_planner.wording import format_list, format_ranks
 
 Held = Sequence[tuple[int, ...]]
 """For each table of a rule, the ranks of its shards. A table that is not placed yet has none."""

@@ -20,7 +20,7 @@ from ilp_planner.problem.rules.base import (
     Symmetry,
 )
 from ilp_planner.problem.validation import require_whole
-from ilp_planner.problem.wording import format_list, format_ranks
+from ilp_planner.wording import format_list, format_ranks
 
 
 def blocks_used(held: Held, size: int) -> list[int]:

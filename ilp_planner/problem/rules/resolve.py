@@ -20,7 +20,7 @@ from ilp_planner.problem.rules.placement import (
     Together,
     rules_in,
 )
-from ilp_planner.problem.wording import format_list, format_ranks, one_line
+from ilp_planner.wording import format_list, format_ranks, one_line
 
 BoundRule = tuple[Rule, tuple[int, ...]]
 """A rule, and the index in the problem of each table that it is about."""

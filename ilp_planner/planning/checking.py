@@ -1,4 +1,7 @@
-"""Prices a plan that was made elsewhere, whatever options it uses."""
+"""Checks any plan that we did not just make, by pricing it as ours are priced.
+
+That is a saved plan, the stock planner's, a proposer's, a callback's, or one given to `evaluate`.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -12,23 +15,22 @@ from ilp_planner.adapter.price.catalog import Catalog
 from ilp_planner.adapter.price.shared_caches import shared_cache_bytes
 from ilp_planner.adapter.price.variants import CACHING_KERNELS, Variant, split_of, with_cache_factor
 from ilp_planner.adapter.read.model import Model, ModelTable
-from ilp_planner.adapter.read.tables import TableFacts, TableKey
+from ilp_planner.adapter.read.tables import TableFacts
 from ilp_planner.adapter.training import change_of_training
 from ilp_planner.problem.budgets import Budget, with_budgets
 from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import LAYOUT_OF_TYPE, Option, Placement, Plan, Problem, choices_of
-from ilp_planner.problem.diff import TableSharding, shardings_of
+from ilp_planner.problem.diff import Shardings, TableSharding, shardings_of
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.layouts import shard_boxes
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.rating import Rating, rate_plan
-from ilp_planner.problem.result import PlanResult
-from ilp_planner.problem.wording import format_apart
+from ilp_planner.wording import format_apart
 
 
 @dataclass(frozen=True)
-class PricedPlan:
-    """Another planner's plan, in our form.
+class CheckedPlan:
+    """A plan in our form, with its faults.
 
     Attributes:
         problem: It has the plan's options as well as its own.
@@ -39,22 +41,20 @@ class PricedPlan:
     plan: Plan | None
     faults: list[str]
 
+    @property
+    def valid_plans(self) -> list[Plan]:
+        """The plan if it is valid, for a search to start from."""
+        return [self.plan] if self.plan is not None and not self.faults else []
 
-def price_plan(
+
+def check_plan(
     catalog: Catalog,
     problem: Problem,
-    given: PlanResult | ShardingPlan,
-    budgets: Sequence[Budget],
-) -> PricedPlan:
-    return price_shardings(catalog, problem, shardings_of(given), budgets)
-
-
-def price_shardings(
-    catalog: Catalog,
-    problem: Problem,
-    shardings: Mapping[TableKey, TableSharding],
-    budgets: Sequence[Budget],
-) -> PricedPlan:
+    given: ShardingPlan | Shardings,
+    budgets: Sequence[Budget] = (),
+) -> CheckedPlan:
+    """The plan may use any options. `problem` is the catalog's, and has these `budgets`."""
+    shardings = given if isinstance(given, Mapping) else shardings_of(given)
     problem = with_budgets(problem, ())
     keys = {
         (path, table.facts.name)
@@ -64,7 +64,9 @@ def price_shardings(
     faults = [f"the model has no table {'.'.join(key)}" for key in shardings if key not in keys]
     mismatches = [_mismatch(t, shardings.get(t.facts.key), problem) for t in catalog.model.tables]
     if any(mismatches):
-        return PricedPlan(problem, None, faults + [mismatch for mismatch in mismatches if mismatch])
+        return CheckedPlan(
+            problem, None, faults + [mismatch for mismatch in mismatches if mismatch]
+        )
     tables, plan = [], []
     for entry, table in zip(catalog.entries, problem.tables, strict=True):
         sharding = shardings[entry.table.facts.key]
@@ -81,27 +83,25 @@ def price_shardings(
     try:
         widened = with_budgets(dataclasses.replace(problem, tables=tuple(tables)), budgets)
     except InvalidInputError as error:
-        return PricedPlan(problem, None, [*faults, str(error).rstrip(".")])
-    return PricedPlan(widened, tuple(plan), faults + find_faults(widened, tuple(plan)))
+        return CheckedPlan(problem, None, [*faults, str(error).rstrip(".")])
+    return CheckedPlan(widened, tuple(plan), faults + find_faults(widened, tuple(plan)))
 
 
 def rate_as_given(
-    catalog: Catalog, priced: PricedPlan, given: PlanResult | ShardingPlan, bound: float | None
+    catalog: Catalog, checked: CheckedPlan, given: ShardingPlan, bound: float | None
 ) -> Rating:
     """Rates the plan as it would run. Only a plan that we write keeps unlike caches apart."""
-    rating = rate_plan(priced.problem, priced.plan, priced.faults, bound)
-    if priced.plan is None:
+    rating = rate_plan(checked.problem, checked.plan, checked.faults, bound)
+    if checked.plan is None:
         return rating
-    rating = with_changes_of_training(rating, catalog.model, priced.problem, priced.plan)
-    if isinstance(given, PlanResult):
-        return rating
+    rating = with_changes_of_training(rating, catalog.model, checked.problem, checked.plan)
     extras = shared_cache_bytes(catalog.model, shardings_of(given))
-    loads = PlanLoads(priced.problem, priced.plan).rank_loads()
+    loads = PlanLoads(checked.problem, checked.plan).rank_loads()
     used = [load.hbm_bytes + extra for load, extra in zip(loads, extras, strict=True)]
     faults = [
         "rank {} needs {} of HBM, and has {}, since its cached tables of different widths or load "
         "factors share one cache".format(load.rank, *format_apart(size, rank.storage[0]))
-        for load, size, rank in zip(loads, used, priced.problem.ranks, strict=True)
+        for load, size, rank in zip(loads, used, checked.problem.ranks, strict=True)
         if load.hbm_bytes <= rank.storage[0] < size
     ]
     return dataclasses.replace(rating, peak_hbm_bytes=max(used), faults=(*rating.faults, *faults))

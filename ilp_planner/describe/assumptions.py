@@ -4,11 +4,17 @@ from collections.abc import Iterable, Mapping
 
 from ilp_planner.problem.conditions import BANDWIDTHS
 from ilp_planner.problem.data import Problem, device_tier
+from ilp_planner.problem.priced_for import (
+    batch_size_of,
+    has_old_count,
+    may_replicate,
+    recomputed_in,
+)
 from ilp_planner.problem.rules.placement import rules_in
 from ilp_planner.problem.settings import limits_of
 from ilp_planner.problem.step import Demand
 from ilp_planner.problem.variations import fixed_reserve_bytes
-from ilp_planner.problem.wording import format_bytes, format_list, format_tally, plural
+from ilp_planner.wording import format_bytes, format_list, format_tally, plural
 
 _OLD_COUNT = (
     "as saved, with TorchRec's estimate of a step's buffers, which is too low. `verify --tables` "
@@ -125,37 +131,11 @@ def _batch(problem: Problem, demands: list[Demand], varied: str) -> str:
     return ", ".join(words)
 
 
-def may_replicate(problem: Problem) -> bool:
-    distinct = {id(table.options): table.options for table in problem.tables}.values()
-    return any(option.kernel == "dense" for options in distinct for option in options)
-
-
 def _replicas(problem: Problem) -> str:
     conditions = problem.conditions
     if not (conditions and conditions.counts_peak and may_replicate(problem)):
         return ""
     return f"with the state of the dense optimizer: {conditions.dense_optimizer or 'adam, assumed'}"
-
-
-def declares_sgd(problem: Problem) -> bool:
-    """Whether its tables with SGD have that by declaration, and not for want of another."""
-    return bool(problem.conditions and problem.conditions.declares_sgd)
-
-
-def recomputed_in(problem: Problem) -> tuple[str, ...]:
-    return problem.conditions.recomputed if problem.conditions else ()
-
-
-def has_old_count(problem: Problem) -> bool:
-    """Whether it was priced from a model, and saved in a format before 4."""
-    is_priced = any(table.demand for table in problem.tables)
-    return not problem.conditions.counts_peak if problem.conditions else is_priced
-
-
-def batch_size_of(problem: Problem) -> int | None:
-    if problem.conditions:
-        return problem.conditions.batch_size
-    return next((table.demand.batch_size for table in problem.tables if table.demand), None)
 
 
 def _demands_of_the_user(problem: Problem) -> str:

@@ -3,10 +3,9 @@
 import dataclasses
 from dataclasses import dataclass
 
-from ilp_planner.analysis.trials import attempt
-from ilp_planner.memory.parameters import TUNING
+from ilp_planner.analysis.what_if import what_if
 from ilp_planner.memory.recomputing import DenseOption
-from ilp_planner.planning.pricing import build_problem
+from ilp_planner.planning.pricing import reprice
 from ilp_planner.planning.request import Request
 from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import Option, Placement, Plan, Problem, Run, Table
@@ -16,6 +15,9 @@ from ilp_planner.problem.result import cost_and_bound
 from ilp_planner.problem.settings import SolverOptions, goals_of
 from ilp_planner.problem.step import StepPrice
 from ilp_planner.solver.stopping import StoppingRule
+
+_FORWARD_SHARE = 1 / 3
+"""A backward pass has twice the arithmetic of a forward one."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,14 @@ def best_step(
     """Returns the best step, if any is found. The request must not reserve for the dense model."""
     unsized = dataclasses.replace(choices[0].step, size=0)
     request = dataclasses.replace(request, reservation=request.reservation.beside(unsized))
-    problem = _with_dense(build_problem(request), choices, time_goal(request))
-    _, result = attempt(problem, stop, options=options)
+
+    def joint() -> Problem:
+        return _with_dense(reprice(request), choices, time_goal(request))
+
+    result = what_if(joint, stop, options=options).result
     if result is None:
         return None
-    *tables, last = result.placements
+    problem, (*tables, last) = result.problem, result.placements
     # Within the gap, a plan may recompute more than it has to.
     plans = ((*tables, Placement(index, last.ranks)) for index in range(last.option + 1))
     plan = next(plan for plan in plans if not find_faults(problem, plan))
@@ -61,8 +66,8 @@ def _with_dense(problem: Problem, choices: list[DenseOption], goal: Goal) -> Pro
     def option(choice: DenseOption) -> Option:
         hbm, ddr = (0, choice.size) if problem.device == "cpu" else (choice.size, 0)
         times = {
-            "fwd_compute_ms": choice.compute_ms * TUNING.forward_share,
-            "bwd_compute_ms": choice.compute_ms * (1 - TUNING.forward_share),
+            "fwd_compute_ms": choice.compute_ms * _FORWARD_SHARE,
+            "bwd_compute_ms": choice.compute_ms * (1 - _FORWARD_SHARE),
         }
         # It is the same on every rank, so all of it can count as one phase of a step.
         step = StepPrice(fwd_lookup_ms=choice.total_ms) if problem.step_model else None

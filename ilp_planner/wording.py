@@ -2,8 +2,10 @@
 
 import difflib
 import re
+import textwrap
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 GIB = 2**30
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -66,3 +68,12 @@ def one_line(text: str) -> str:
 
 def join_lines(lines: Iterable[str]) -> str:
     return "\n".join(map(one_line, lines))
+
+
+def format_rows(title: str, rows: Mapping[str, str], most_lines: int | None = 3) -> str:
+    lines, width = [title], max([12, *map(len, rows)]) + 1
+    for label, text in rows.items():
+        lead = f"  {one_line(label):<{width}}"
+        indents: dict[str, Any] = {"initial_indent": lead, "subsequent_indent": " " * len(lead)}
+        lines += textwrap.wrap(one_line(text), 84 + len(lead), max_lines=most_lines, **indents)
+    return "\n".join(lines)

@@ -7,15 +7,14 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.distributed.planner.types import PlannerError
 
 from ilp_planner import (
-    ILPShardingPlanner,
     MemoryEstimator,
     SearchSpace,
     TracedStorageReservation,
     apply_checkpoints,
     plan_execution,
 )
-from ilp_planner.memory import advice
 from ilp_planner.memory.recomputing import DenseModel
+from ilp_planner.planning.execution import advice
 from ilp_planner.solver import stopping
 from tests.support.dense import Deep, measured_peak, runnable, with_sparse
 from tests.support.models import GIB, cluster, only, planner, sharders
@@ -163,17 +162,6 @@ def test_each_recommendation_gains_what_it_says():
 def test_a_dense_model_that_cannot_fit_is_named():
     with pytest.raises(PlannerError, match=r"dense model does not fit.*batch size 2048"):
         plan_execution(make(20 * MIB), Deep(), INPUTS(4), sharders())
-
-
-def test_the_final_plan_goes_through_a_subclasss_own_plan_method():
-    class Counting(ILPShardingPlanner):
-        def plan(self, *args):
-            plans.append(super().plan(*args))
-            return plans[-1]
-
-    plans, made = [], Counting(cluster(1), 8)
-    found = plan_execution(made, Deep(), INPUTS(4), sharders(), batch_sizes=[], recommend=False)
-    assert plans == [found.plan] and made.result is None
 
 
 def test_the_joint_solve_searches_cache_sizes_too(monkeypatch):

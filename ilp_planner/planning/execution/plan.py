@@ -5,14 +5,13 @@ from typing import Any
 
 from torchrec.distributed.types import ShardingPlan
 
-from ilp_planner.memory import advice
 from ilp_planner.memory.recomputing import DenseOption
+from ilp_planner.planning.execution import advice
 from ilp_planner.problem.data import device_tier
 from ilp_planner.problem.layouts import shard_boxes
 from ilp_planner.problem.loads import bytes_by_purpose
 from ilp_planner.problem.result import PlanResult
-from ilp_planner.problem.summary import format_rows
-from ilp_planner.problem.wording import format_bytes, format_list
+from ilp_planner.wording import format_bytes, format_list, format_rows
 
 
 @dataclass(frozen=True)

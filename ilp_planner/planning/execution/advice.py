@@ -6,24 +6,24 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torchrec.distributed.planner.types import PlannerError
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read import ascend
 from ilp_planner.adapter.read.building import declare_optimizer
 from ilp_planner.adapter.read.optimizers import optimizer_state
 from ilp_planner.adapter.read.tables import find_tables
-from ilp_planner.memory.joint import Step, best_step
-from ilp_planner.memory.parameters import TUNING
+from ilp_planner.analysis.parameters import TUNING as ANALYSIS
+from ilp_planner.analysis.what_if import roughly
 from ilp_planner.memory.recomputing import DenseModel
+from ilp_planner.planning.changes import meta_copy, with_batch_size, with_ranks, with_weights
+from ilp_planner.planning.execution.joint import Step, best_step
+from ilp_planner.planning.parameters import TUNING
 from ilp_planner.planning.request import Request
-from ilp_planner.planning.what_if import meta_copy, with_batch_size, with_ranks, with_weights
 from ilp_planner.problem.data import shard_ms
 from ilp_planner.problem.errors import PlanningError
 from ilp_planner.problem.result import PlanResult
-from ilp_planner.problem.settings import SolverOptions
-from ilp_planner.problem.wording import plural
 from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.wording import plural
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Trials:
     def __init__(self, dense: DenseModel, budget: StoppingRule, longest: float) -> None:
         """`longest` is the seconds that a trial may be expected to take, until one takes more."""
         self._dense, self._deadline, self._longest = dense, budget.deadline, longest
-        self._work = budget.work * TUNING.advice_share
+        self._work = budget.work * TUNING.preliminary_share
         self.untried: list[str] = []
 
     def has_time_for(self, words: str, kept_seconds: float = 0.0) -> bool:
@@ -71,8 +71,8 @@ class Trials:
         before, stop = self._deadline.seconds_left, StoppingRule(self._work, self._deadline)
         try:
             choices = self._dense.options(request.batch_size, request.topology, self._deadline)
-            return best_step(request, choices, stop, SolverOptions(TUNING.advice_gap))
-        except (PlanningError, PlannerError):  # The change does not suit this model or its rules.
+            return best_step(request, choices, stop, roughly(request.solver))
+        except PlanningError:  # The model cannot be traced at this batch size.
             return None
         finally:
             if math.isfinite(before):
@@ -80,7 +80,7 @@ class Trials:
 
     def seconds_for_changes(self) -> float:
         left = self._deadline.seconds_left
-        return left * (1 - TUNING.batch_trials_share) if math.isfinite(left) else 0.0
+        return left / 2 if math.isfinite(left) else 0.0
 
 
 def try_batch_sizes(
@@ -135,7 +135,7 @@ def recommend(
         step = trials.solve(changed) if trials.has_time_for(change) else None
         if step and now.samples_per_second:
             gain = step.samples_per_second / now.samples_per_second - 1
-            if gain > TUNING.notable_gain and (1 + gain) * now.bound_ms > now.step_ms:
+            if gain > ANALYSIS.notable_gain and (1 + gain) * now.bound_ms > now.step_ms:
                 found.append(Recommendation(change, step.step_ms, step.samples_per_second, gain))
     return sorted(found, key=lambda recommendation: -recommendation.gain)
 
@@ -146,9 +146,7 @@ def _changes(request: Request, result: PlanResult) -> Iterator[tuple[str, Reques
     wide = [choice for choice in choices if choice[0].weight.dtype == torch.float32]
     largest = sorted(wide, key=lambda choice: -choice[0].weight.numel())
     slowest = sorted(wide, key=lambda choice: -shard_ms(choice[1].runs[0]))
-    for table in {
-        table.key: table for table, _ in (*largest[: TUNING.largest_tables], *slowest[:1])
-    }.values():
+    for table in {table.key: table for table, _ in (*largest[:2], *slowest[:1])}.values():
         yield (
             f"Store {table.full_name} in fp16",
             with_weights(request, [table], lambda w: meta_copy(w, torch.float16)),

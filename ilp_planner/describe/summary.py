@@ -1,18 +1,14 @@
 """A result in a few lines, which is how it prints and how its report begins."""
 
-import textwrap
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
 
-from ilp_planner.problem.assumptions import assumption_rows
+from ilp_planner.describe.assumptions import assumption_rows
 from ilp_planner.problem.data import TIERS, Problem, device_tier
 from ilp_planner.problem.goals import format_goal
 from ilp_planner.problem.loads import PlanLoads, bytes_by_purpose
-from ilp_planner.problem.wording import format_bytes, format_tally, one_line, plural
-
-if TYPE_CHECKING:
-    from ilp_planner.problem.result import PlanResult
+from ilp_planner.problem.result import PlanResult
+from ilp_planner.wording import format_bytes, format_rows, format_tally, plural
 
 NO_PROFILE = "no profile: one from `calibrate`, or a preset, plans for the cluster's real step time"
 _STATUS_WORDS = {
@@ -23,7 +19,7 @@ _STATUS_WORDS = {
 }
 
 
-def summary_rows(result: "PlanResult") -> tuple[str, dict[str, str]]:
+def summary_rows(result: PlanResult) -> tuple[str, dict[str, str]]:
     """Returns a title, and the main figures by their labels."""
     problem, loads = result.problem, result.rank_loads
     cost = format_goal(result.goal, result.objective_ms or result.objective_bytes or 0)
@@ -54,7 +50,7 @@ def summary_rows(result: "PlanResult") -> tuple[str, dict[str, str]]:
     return f"{title}: {_STATUS_WORDS[result.status]}", rows
 
 
-def _memory_rows(result: "PlanResult") -> dict[str, str]:
+def _memory_rows(result: PlanResult) -> dict[str, str]:
     problem, rows = result.problem, {}
     for position, tier in enumerate(TIERS):
         fullest = max(result.rank_loads, key=attrgetter(f"{tier}_bytes"))
@@ -68,7 +64,7 @@ def _memory_rows(result: "PlanResult") -> dict[str, str]:
     return rows
 
 
-def _buffer_rows(result: "PlanResult", rank: int) -> dict[str, str]:
+def _buffer_rows(result: PlanResult, rank: int) -> dict[str, str]:
     purposes = bytes_by_purpose(result.problem, result.placements)
     weights, state, buffers, batch, _ = (sizes[rank] for sizes in purposes.values())
     if not buffers + batch:
@@ -95,22 +91,13 @@ def format_assumptions(rows: Mapping[str, str]) -> str:
     return format_rows("Priced for", rows, most_lines=None)
 
 
-def format_result(result: "PlanResult") -> str:
+def format_result(result: PlanResult) -> str:
     assumed = format_assumptions(assumption_rows(result.problem))
     return f"{format_rows(*summary_rows(result))}\n{assumed}"
 
 
-def _step_words(result: "PlanResult") -> str:
+def _step_words(result: PlanResult) -> str:
     model = result.problem.step_model
     if model is None:
         return NO_PROFILE
     return f"{result.step_ms:.3f} ms, predicted by the profile {model.profile}"
-
-
-def format_rows(title: str, rows: Mapping[str, str], most_lines: int | None = 3) -> str:
-    lines, width = [title], max([12, *map(len, rows)]) + 1
-    for label, text in rows.items():
-        lead = f"  {one_line(label):<{width}}"
-        indents: dict[str, Any] = {"initial_indent": lead, "subsequent_indent": " " * len(lead)}
-        lines += textwrap.wrap(one_line(text), 84 + len(lead), max_lines=most_lines, **indents)
-    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Problems, results and ratings in words, which is how they print."""

@@ -1,0 +1,160 @@
+"""Builds the request for a job that is planned offline, from its tables or model and its spec."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torchrec.distributed.planner.types import Topology
+
+from ilp_planner.adapter import compat
+from ilp_planner.adapter.read import ascend, building
+from ilp_planner.adapter.read.demand import Traffic, checked_traffic, traffic_of
+from ilp_planner.adapter.read.reserved import reserved_in
+from ilp_planner.adapter.read.tables import find_tables
+from ilp_planner.files.tablelist import TableSpec
+from ilp_planner.planning.changes import with_dtype
+from ilp_planner.planning.request import Request, read_previous
+from ilp_planner.problem.priced_for import batch_size_of
+from ilp_planner.problem.traffic import NO_TRAFFIC, TableTraffic
+from ilp_planner.spec.earlier import (
+    optimizers_before,
+    rules_after,
+    tables_before,
+    traffic_before,
+)
+from ilp_planner.spec.job import JobSpec
+from ilp_planner.wording import format_bytes
+
+_DEFAULT_RESERVE = 0.15
+"""This is the share that the stock planner reserves."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a command plans.
+
+    Attributes:
+        args: A model's example inputs, if it came with any.
+        assumed: The defaults that were used, written as flags.
+    """
+
+    request: Request
+    spec: JobSpec
+    args: tuple[Any, ...] | None
+    assumed: tuple[str, ...]
+
+
+def parts_of(tables: Sequence[TableSpec], dtype: str | None) -> dict[str, Any]:
+    """Returns a table list in the form in which a factory returns a model."""
+    tables = [replace(table, dtype=dtype or table.dtype) for table in tables]
+    module, constraints = building.build_model(tables)
+    traffic = {table.name: table.traffic for table in tables if table.traffic}
+    return {"module": module, "constraints": constraints, "traffic": traffic}
+
+
+def topology_of(spec: JobSpec, ranks: int) -> Topology:
+    """At another number of ranks than the sizes of HBM are for, each has the least of them."""
+    rates: dict[str, Any] = {f"{name}_bandwidth": rate for name, rate in spec.bandwidths.items()}
+    ddr_rate, preset = rates.pop("ddr_bandwidth", None), spec.preset
+    hbm = spec.hbm_bytes or ([preset.hbm_bytes] if preset.hbm_bytes else [])
+    return building.build_topology(
+        replace(preset.among(ranks), **rates),
+        ranks,
+        min(spec.ranks_per_host or preset.ranks_per_host, ranks),
+        hbm if len(hbm) in (0, ranks) else [min(hbm)],
+        ddr_cap=spec.ddr_bytes,
+        ssd_cap=spec.ssd_bytes,
+        ddr_mem_bw=ddr_rate and ddr_rate / 1000,
+    )
+
+
+def build_workload(parts: Mapping[str, Any], spec: JobSpec, **settings: Any) -> Workload:
+    """`parts` has the `module`, and what came with it. `settings` are more of the request's fields.
+
+    An earlier plan supplies the rules, and each table's optimizer and traffic.
+    """
+    sharders, earlier = parts.get("sharders") or building.default_sharders(), spec.earlier
+    found, rules, optimizers = find_tables(parts["module"], sharders, {}), spec.rules, {}
+    listed = checked_traffic(parts.get("traffic"))
+    traffic = _with_shares(listed, [name for _, name in found], spec.distinct_shares)
+    if earlier:
+        before = tables_before(earlier, {key: one.weight.shape[1] for key, one in found.items()})
+        rules = rules_after(earlier, rules, before)
+        optimizers = optimizers_before(earlier, before, found)
+        for key, old in before.items():
+            if (known := traffic_before(traffic_of(found[key], traffic), old)) != NO_TRAFFIC:
+                traffic[found[key].full_name] = known
+    lacking = building.declare_missing_optimizers(
+        found.values(), lambda key: spec.optimizer or optimizers.get(key)
+    )
+    reserve = _DEFAULT_RESERVE if spec.reserve is None else spec.reserve
+    dense = (reserved_in(earlier).traced, batch_size_of(earlier) or 1) if earlier else ()
+    request = Request(
+        module=parts["module"],
+        sharders=sharders,
+        topology=topology_of(spec, spec.ranks or 1),
+        batch_size=spec.batch_size or building.DEFAULT_BATCH_SIZE,
+        constraints=parts.get("constraints") or {},
+        reservation=building.build_reservation(reserve, spec.rank_reserves, *dense),
+        ascend_range=spec.preset.kind == "npu" and spec.ascend_range,
+        device=spec.preset.kind,
+        space=spec.space,
+        rules=rules,
+        previous=read_previous(spec.previous, settings["objective"]),
+        keep_checkpoints=spec.keep_checkpoints,
+        timeout_seconds=spec.timeout_seconds,
+        solver=spec.solver,
+        traffic=traffic,
+        keep_training=spec.keep_training is not False,
+        dense_optimizer=spec.dense_optimizer,
+        index_dedup=spec.index_dedup,
+        device_name=spec.preset.name,
+        **settings,
+    )
+    request = with_dtype(request, spec.dtype) if spec.dtype else request
+    if request.ascend_range:
+        given = {name: getattr(request, name) for name in ("topology", "batch_size", "constraints")}
+        is_default = reserve == _DEFAULT_RESERVE and not spec.rank_reserves
+        given["storage_reservation"] = None if is_default else request.reservation
+        ascend.check_arguments(given, request.space)
+    compat.warn_if_untested()
+    args = parts.get("args")
+    return Workload(request, spec, args, tuple(_assumed(spec, request, bool(lacking), bool(args))))
+
+
+def _with_shares(
+    listed: Traffic, names: Iterable[str], given: Mapping[str, float]
+) -> dict[str, TableTraffic]:
+    """A share for one table takes the place of its own, and a share for all only fills gaps."""
+    shares, found = dict(given), dict(listed)
+    if (others := shares.pop("", None)) is not None:
+        lacking = (name for name in names if found.get(name, NO_TRAFFIC).distinct_share is None)
+        shares = dict.fromkeys(lacking, others) | shares
+    for name, share in shares.items():
+        own = listed.get(name) or listed.get(name.rpartition(".")[2]) or NO_TRAFFIC
+        found[name] = replace(own, distinct_share=share, batch_size=None, distinct_shares=())
+    return found
+
+
+def _assumed(
+    spec: JobSpec, request: Request, lacks_optimizers: bool, is_traced: bool
+) -> Iterator[str]:
+    if lacks_optimizers:
+        yield "--optimizer sgd"
+    if spec.ranks_per_host is None:
+        yield f"--ranks-per-host {request.topology.local_world_size}"
+    if spec.reserve is None and not is_traced:
+        yield f"--reserve {_DEFAULT_RESERVE:.0%}"
+    if spec.ddr_bytes is None:
+        yield f"--ddr {format_bytes(request.topology.devices[0].storage.ddr, 0).replace(' ', '')}"
+    if spec.batch_size is None:
+        yield f"--batch-size {request.batch_size}"
+    if spec.preset.hbm_bandwidth is None and not request.profile:
+        yield "TorchRec's default bandwidths"
+    if not any(one.distinct_share for one in request.traffic.values()):
+        if request.profile:
+            yield "evenly spread ids, for want of --distinct-share"
+        if spec.index_dedup:
+            yield "no gain from --index-dedup, for want of a distinct_share"
+    if spec.earlier and spec.previous:
+        yield f"the settings of {spec.previous}"

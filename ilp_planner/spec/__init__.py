@@ -1,0 +1,1 @@
+"""A job as typed data, which a command checks before it imports TorchRec."""
