@@ -32,7 +32,6 @@ from ilp_planner.solver.bound.cp_sat import CpSatBound
 from ilp_planner.solver.bound.exhaustive import Exhaustive
 from ilp_planner.solver.improve.assigner import Assigner
 from ilp_planner.solver.improve.local_search import LocalSearch
-from ilp_planner.solver.model import run
 from ilp_planner.solver.search import check, find_plan
 from ilp_planner.solver.stage import Stage
 from ilp_planner.solver.starting import start_search
@@ -57,7 +56,6 @@ ABLATIONS: dict[str, Callable[[], Any]] = {
     ),
     "no annealing": lambda: patch.object(Annealer, "free_tables", lambda *_: 0),
     "no assignments": lambda: patch.object(Assigner, "_add", lambda *_: None),
-    "no cuts in CP-SAT": lambda: patch.object(run, "CUTS", ()),
     "no local search": lambda: patch.object(
         LocalSearch,
         "improve",

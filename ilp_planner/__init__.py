@@ -5,7 +5,7 @@ Names load on first use, so importing this package loads neither torch nor OR-To
 
 import lazy_loader as _lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __getattr__, _, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 __all__.remove("ILPPlannerProvider")  # It needs TorchRec 1.9, so `import *` must not load it.

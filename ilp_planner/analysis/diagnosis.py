@@ -87,7 +87,7 @@ def _describe(conflict: Conflict) -> list[str]:
     ][:3]
     notes = [f"For {table.full_name}, {note}." for table in tables for note in table.notes]
     if not conflict.minimal:
-        notes.insert(0, "Fewer tables may conflict too: the search for them ran out of time.")
+        notes.insert(0, "Fewer tables may conflict too: the search for them ran out of work.")
     return lines + notes[:5]
 
 

@@ -124,7 +124,7 @@ def solve(
 ) -> None:
     """Solve a priced problem. This needs no torch.
 
-    Example: ilp-planner solve problem.json --objective critical_path
+    Example: ilp-planner solve problem.json --objective max_rank
     """
     with terminal(as_json) as out:
         check_outputs(problem, {"--output": output, "--html": html}, profile=profile)

@@ -46,14 +46,14 @@ class Reuse:
     """
 
     def __init__(self, rows: int) -> None:
-        self._rows, self._batches, self._distinct = rows, 0, 0
+        self._table_rows, self._batches, self._distinct = rows, 0, 0
         self._by_batch, self._by_half = _Sample(), _Sample()
 
     def add(self, features: Sequence[Ints]) -> None:
         """Counts the ids that one batch has for the table."""
         if not features:
             return
-        ids = np.concatenate(features) % self._rows
+        ids = np.concatenate(features) % self._table_rows
         if not self._batches:
             for side, half in enumerate(np.array_split(ids, 2)):
                 self._by_half.add(np.unique(half), side)
@@ -64,7 +64,11 @@ class Reuse:
     def statistics(self, ranks: int) -> EmbeddingOffloadStats:
         """A row that was not ranked is taken to be equally likely to be any of the others."""
         sample = self._by_batch if self._batches > 1 else self._by_half
-        rows, bins, (ranked, counted) = self._rows, min(_BINS, self._rows), sample.counts
+        rows, bins, (ranked, counted) = (
+            self._table_rows,
+            min(_BINS, self._table_rows),
+            sample.counts,
+        )
         order = np.argsort(-ranked, kind="stable")[: np.count_nonzero(ranked)]
         # Each sampled row stands for so many, which share its place in the ranking.
         places = np.minimum(np.arange(len(order) + 1) / sample.rate, rows)

@@ -15,7 +15,6 @@ from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.wording import format_bytes, suggest
 
 if TYPE_CHECKING:
-    from ilp_planner.problem.data import Problem
     from ilp_planner.problem.runs import RunColumns
 
 
@@ -52,22 +51,16 @@ class Goal(ABC):
         is_time: It is in milliseconds. Otherwise it is in whole bytes.
         counts_moves: It has one more term: the bytes of the tables that leave their old place.
         tie_break: The goal that breaks its ties, unless the user names later goals.
-        easier: A goal that is quicker to minimise, and whose best plan is a good start.
     """
 
     name: ClassVar[str]
     is_time: ClassVar[bool]
     counts_moves: ClassVar[bool] = False
     tie_break: ClassVar[str] = "max_rank"
-    easier: ClassVar[str | None] = None
 
     @abstractmethod
     def terms(self, runs: "RunColumns") -> list[Term]:
         """Returns the terms whose sum is the goal."""
-
-    def is_at_least_easier(self, problem: "Problem") -> bool:
-        """Whether no plan has less of this goal than of `easier`, so that a bound carries over."""
-        return False
 
     def format(self, value: float) -> str:
         return f"{value:.3f} ms" if self.is_time else format_bytes(value)
@@ -90,7 +83,7 @@ class MaxRank(Goal):
 class CriticalPath(Goal):
     """The slowest forward and backward lookups, plus the slowest rank of each collective."""
 
-    name, is_time, easier = "critical_path", True, "max_rank"
+    name, is_time = "critical_path", True
 
     def terms(self, runs: "RunColumns") -> list[Term]:
         return [
@@ -102,13 +95,6 @@ class CriticalPath(Goal):
             Term(runs.fetching_ms),
             *_synchronisation(runs),
         ]
-
-    def is_at_least_easier(self, problem: "Problem") -> bool:
-        """A sum of maxima is at least the maximum of the sums, if it has all of them."""
-        if problem.objective.prefetch:
-            return True
-        distinct = {id(table.options): table.options for table in problem.tables}.values()
-        return not any(run.prefetch_ms for options in distinct for o in options for run in o.runs)
 
 
 class StepTime(Goal):

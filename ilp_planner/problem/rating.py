@@ -29,7 +29,7 @@ class Rating:
         faults: The runtime rules, placement rules, capacities and limits that the plan breaks.
         valid: There is a plan, and it has no faults.
         seconds: How long its planner took.
-        stopped: A limit on time ended its planner's search.
+        stopped: A limit on time or work ended its planner's search.
         step_ms: The step that a profile predicts, if there is a profile.
         overloads: A sentence for each table of which one row shard gets far more ids than the mean.
         changes_training: The tables that it does not train as their declared optimizer would. That

@@ -14,30 +14,20 @@ class WorkRates:
     array_element: float = 1e-9
     least_step: float = 1e-3  # A round, a tactic or a linear program counts at least this much.
     option_set_up: float = 2e-5
-    table_set_up: float = 4e-5  # This counts again for each starting plan.
+    table_set_up: float = 4e-5
     rank_set_up: float = 2e-4
-    annealing_table: float = 4e-5  # This is to set a table up, and to read its place back.
-    annealing_load: float = 1.6e-9
+    compiled_load: float = 1.5e-9  # The C code reads or writes one load.
     annealing_try: float = 5.5e-8
-    branching_load: float = 1.3e-9
-    lp_coefficient: float = 3e-6
-    lp_iteration_option: float = 1e-9
-    node: float = 5e-4  # An entry is a coefficient of the node's linear program.
-    node_new_entry: float = 2e-6
-    node_entry: float = 2.5e-7
-    node_iteration: float = 5e-6
-    node_iteration_entry: float = 2e-10
-    model: float = 3e-3
-    model_variable: float = 1e-5
-    model_variable_load: float = 9e-6
-    model_price: float = 6e-7
-    model_constraint: float = 1.5e-5
+    lp_solve: float = 5e-4  # An entry is a coefficient of a linear program.
+    lp_new_entry: float = 2.5e-6
+    lp_entry: float = 2.5e-7
+    lp_iteration: float = 4e-6
+    lp_iteration_entry: float = 2e-10
+    model_term: float = 1e-5  # A constraint of CP-SAT's model, a variable, or one of its loads.
     # CP-SAT's deterministic time alone undercounts small models with many nodes.
     sat_second: float = 1.4
-    sat_conflict: float = 1.3e-5
-    sat_branch: float = 8e-6
-    sat_lp_iteration: float = 3.6e-6
-    sat_second_in_all: float = 3.0  # A deterministic second, with the three counts above.
+    sat_step: float = 1.2e-5  # A conflict or a branch.
+    sat_second_in_all: float = 3.0  # A deterministic second, with its steps and LP iterations.
 
 
 @dataclass(frozen=True)
@@ -49,15 +39,12 @@ class SolverParameters:
     retry_growth: int = 64  # With no plan and no proof of none, any plan is worth a long wait.
 
     # How the work is divided among the goals.
-    start_share: float = 0.08  # An easier goal only supplies a start, so it gets little,
-    start_gap: float = 0.02  # and its last digits do not carry over.
     tie_break_share: float = 0.1  # Few plans tie, so there is little to gain.
     later_goals_share: float = 0.35  # The user named them, or gave a tolerance for them.
     least_overlap_gain: float = 0.05  # This is about a profile's error. Less is not believed.
 
     # The loop. Short rounds end easy problems early, and long ones let CP-SAT finish a proof.
     first_plan_share: float = 0.25
-    first_round_share: float = 0.025
     round_growth: float = 1.6
     most_round_share: float = 0.25
     progress: float = 0.1  # A gap has narrowed once it is this share less than before.
@@ -71,7 +58,6 @@ class SolverParameters:
     # Bounding.
     branching_tolerance: float = 0.05  # A violation below this share of the gap is not branched on.
     counted_pieces: int = 32  # Where more pieces fit on a rank, rounding their number gains little.
-    most_cuts: int = 40  # Each makes every later linear program slower.
     most_columns: int = 10_000  # With more options, columns are generated as the duals ask.
     most_variables: int = 12_000  # With more places for pieces, CP-SAT stays at its root node.
     many_options: int = 300  # With more, CP-SAT's full presolve would take all of the work.

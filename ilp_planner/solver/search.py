@@ -11,7 +11,7 @@ from functools import cached_property
 from ilp_planner.problem.checker import LIMIT_SLACK, find_faults
 from ilp_planner.problem.data import Placement, Plan, Problem
 from ilp_planner.problem.errors import NoPlanError, OutOfTimeError
-from ilp_planner.problem.goals import STEP_TIME, Goal, goal_named
+from ilp_planner.problem.goals import STEP_TIME, Goal
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import PlanResult, make_result, relative_gap
 from ilp_planner.problem.rules.resolve import ResolvedRules, resolve_rules
@@ -131,7 +131,7 @@ class _Solver:
         for goal in later:
             if goal.counts_moves and stays not in plans and any(table.stay for table in tables):
                 least = {goal: sum(table.move_bytes for table in tables if not table.stay)}
-                step = stop.share(TUNING.start_share)
+                step = stop.share(TUNING.first_plan_share)
                 if stage := self._stage(None, first, least, [], step):
                     stage.search(ANY_GAP, step)
                     plans += filter(None, [stage.plan])
@@ -156,19 +156,10 @@ class _Solver:
     def _minimise_first(
         self, goal: Goal, plans: list[Plan], stop: StoppingRule
     ) -> tuple[Plan, float]:
-        """Returns the plan and its bound. An easier goal's best plan and bound are the start."""
+        """Returns the plan and its bound."""
         limits = limits_of(self.problem.objective)
         limit, bound = limits.pop(goal, math.inf), 0.0
-        step = stop.share(TUNING.start_share)
-        if goal.easier and (
-            easier := self._stage("finding a start", goal_named(goal.easier), limits, plans, step)
-        ):
-            easier.search(TUNING.start_gap, step)
-            _refuse_if_infeasible(easier)
-            plans = [*plans, *filter(None, [easier.plan])]
-            bound = easier.bound if goal.is_at_least_easier(self.problem) else 0.0
         if stage := self._stage("searching", goal, limits, plans, stop):
-            stage.raise_bound(bound)
             stage.search(self.gap, stop, most_bound=limit * (1 + LIMIT_SLACK / 2))
             _refuse_if_infeasible(stage, limit)
             plans, bound = list(filter(None, [stage.plan])), stage.bound

@@ -44,7 +44,7 @@ class Stage:
         for plan in starts:
             self._offer(Packing.of(instance, instance.to_choices(plan)))
         hardest_table = float(instance.least_by_group(instance.least_cost).max())
-        self.raise_bound(max(self._relaxation.bound, hardest_table * (1 - ROUNDING)))
+        self._raise_bound(max(self._relaxation.bound, hardest_table * (1 - ROUNDING)))
 
     def search(
         self, gap: float, stop: StoppingRule, target: float = 0.0, most_bound: float = math.inf
@@ -59,7 +59,7 @@ class Stage:
             is_close = self.is_within(gap if self.cost <= most_bound else 0)
             return self.is_infeasible or is_close or self.cost <= target or self.bound > most_bound
 
-        stall, work = Stall(gap, stop), stop.work * TUNING.first_round_share
+        stall, work = Stall(gap, stop), self._improver.turn_work
         if not is_settled():
             self._find_first_plan(stop)
         while not (is_settled() or stop.is_met()):
@@ -97,7 +97,7 @@ class Stage:
             self._offer(self._improver.packed(self._known(self.bound), proof.plan, stop))
         self._solutions, self.is_infeasible = proof.solutions, proof.is_refuted and not self.best
         is_whole = proof.is_refuted and not self.instance.goal.is_time  # Bytes are whole numbers.
-        self.raise_bound(math.floor(wanted) + 1 if is_whole else proof.bound)
+        self._raise_bound(math.floor(wanted) + 1 if is_whole else proof.bound)
         self._relax_again(stop)
         self._on_round(self)
 
@@ -108,7 +108,7 @@ class Stage:
             usable = without_capacities(instance).usable_up_to(instance, ceiling)
             self._relaxation = relax(instance, stop, usable) or self._relaxation
             self._relaxed_at = ceiling
-            self.raise_bound(self._relaxation.bound)
+            self._raise_bound(self._relaxation.bound)
 
     def _known(self, enough: float) -> RoundStart:
         found = self.best, self._solutions, self._relaxation, self._bounder.placed
@@ -129,7 +129,7 @@ class Stage:
         limit = instance.limits.get(instance.goal, math.inf)
         return min(instance.value(loads) * 1.001 + ROUNDING, limit)
 
-    def raise_bound(self, bound: float) -> None:
+    def _raise_bound(self, bound: float) -> None:
         """Plans that cost more than the ceiling were not searched, so the bound stops there."""
         if self.best:
             check_bound(self.instance.goal, self.cost, bound)

@@ -233,7 +233,7 @@ for arguments in (["demo"], *saved, ["plan", tables, *{CLUSTER}]):
 def test_without_torch_saved_files_work_and_planning_gives_the_install_commands():
     output = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH], text=True)
     assert [line[5] for line in output.splitlines() if line.startswith("exit")] == list("00001")
-    assert "35.8" in output and "pip install --no-deps torchrec==1.8.0" in output
+    assert "critical_path" in output and "pip install --no-deps torchrec==1.8.0" in output
 
 
 def test_doctor_tries_the_install_and_knows_the_common_conflicts():

@@ -19,7 +19,7 @@ from ilp_planner import (
     verify_plan,
 )
 from tests.cli.test_commands import run
-from tests.memory.test_execution import INPUTS, MIB, ROWS, make
+from tests.planning.test_execution import INPUTS, MIB, ROWS, make
 from tests.support.dense import Deep
 from tests.support.models import Model, bag, cluster, only, planner, sharders
 

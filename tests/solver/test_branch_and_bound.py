@@ -47,15 +47,6 @@ def test_some_rank_holds_its_share_of_the_pieces_rounded_up():
     assert grown(given, 9).bound == pytest.approx(4, rel=1e-5)
 
 
-def test_a_rank_that_one_table_fills_has_no_room_for_a_share_of_the_work():
-    options = {"full": [option(ms=1, hbm=100)]}
-    options |= {f"t{n}": [option(ms=1, hbm=5)] for n in range(8)}
-    given = problem(options, hbm=(100, 100), objective=FIRST_GOAL_ONLY)
-    assert brute_force(given) == pytest.approx(8)
-    assert grown(given, 20, most_cuts=0).bound == pytest.approx(5, rel=1e-5)
-    assert grown(given, 20).bound == pytest.approx(8, rel=1e-5)
-
-
 @pytest.mark.parametrize(("rule", "cost"), [("together", 8), ("same_host", 4)])
 def test_tables_that_are_kept_together_load_only_their_own_ranks(rule, cost):
     options = {name: [option(ms=2)] for name in "abcd"} | {name: [option(ms=1)] for name in "ef"}
@@ -63,8 +54,8 @@ def test_tables_that_are_kept_together_load_only_their_own_ranks(rule, cost):
     given = problem(
         options, hbm=[100] * 6, ranks_per_host=2, rules=rules, objective=FIRST_GOAL_ONLY
     )
-    assert grown(given, 20, most_cuts=0).bound < 3.01
-    assert grown(given, 20, most_cuts=1).bound == pytest.approx(cost, rel=1e-5)
+    assert divisible(given) < 3.01
+    assert grown(given, 20).bound == pytest.approx(cost, rel=1e-5)
     assert solve_textbook(given) == ("OPTIMAL", pytest.approx(cost))
 
 
@@ -154,16 +145,14 @@ def nearly_full(seed):
 
 @HELD
 @pytest.mark.parametrize("batch", some(range(4)))
-def test_cuts_tighten_the_bound_and_none_is_above_the_optimum_of_another_solver(batch, held):
+def test_branching_tightens_the_bound_but_not_above_the_optimum_of_another_solver(batch, held):
     tighter = 0
     for seed in range(30 * batch, 30 * batch + 30):
         status, best = solve_textbook(given := nearly_full(seed))
         if status == "OPTIMAL":
-            plain, cut = (
-                grown(given, best * 2, most_cuts=most, most_columns=held).bound for most in (0, 40)
-            )
-            assert max(plain, cut) <= best * (1 + 1e-6), seed
-            tighter += cut > plain * 1.01
+            bound = grown(given, best * 2, most_columns=held).bound
+            assert bound <= best * (1 + 1e-6), seed
+            tighter += bound > divisible(given) * 1.01
     assert tighter
 
 

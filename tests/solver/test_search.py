@@ -231,3 +231,9 @@ def test_a_timeout_changes_no_work_and_the_options_set_it(monkeypatch):
     for settings in ({}, {"timeout_seconds": 1000}, {"solver": SolverOptions(work=7)}):
         solve(given, **settings)
     assert works[0] == works[1] != works[2] == 7
+
+
+def test_counting_proves_that_too_many_large_tables_do_not_fit():
+    tables = {f"t{n}": [option(ms=1 + n / 100, hbm=510 + n)] for n in range(65)}
+    with pytest.raises(NoPlanError):
+        solve_with_work(problem(tables, hbm=[1000] * 64), 1)

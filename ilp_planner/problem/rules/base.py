@@ -1,7 +1,6 @@
 """What every placement rule can be asked, and the three forms in which users state rules."""
 
 import dataclasses
-import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,28 +25,16 @@ class Cluster:
     ranks_per_host: int
 
 
-class Symmetry(enum.IntEnum):
-    """Which ranks can trade all of their shards without changing whether a rule is kept."""
-
-    NONE = 0
-    WITHIN_HOSTS = 1
-    HOSTS = 2
-    """The ranks within a host can trade, and so can whole hosts."""
-    ALL_RANKS = 3
-
-
 @dataclass(frozen=True)
 class Rule(ABC):
     """A condition on where tables lie. The checker, packing and local search all ask this class.
 
     Attributes:
         name: The field of `PlacementRules` that states such rules.
-        symmetry: More symmetry lets CP-SAT skip more equal plans. The default is always safe.
         tables: The names of the tables that the rule is about, as the user wrote them.
     """
 
     name: ClassVar[str]
-    symmetry: ClassVar[Symmetry] = Symmetry.NONE
     tables: tuple[str, ...]
 
     @abstractmethod
@@ -93,7 +80,6 @@ class RanksRule(Rule):
     The solver gives the table no variables for the other ranks, so this needs no CP-SAT encoding.
     """
 
-    symmetry = Symmetry.ALL_RANKS  # The solver itself tells allowed ranks from the others.
     ranks: tuple[int, ...]
 
     def __str__(self) -> str:

@@ -17,7 +17,6 @@ from ilp_planner.problem.rules.base import (
     PlanRule,
     RanksRule,
     Rule,
-    Symmetry,
 )
 from ilp_planner.problem.validation import require_whole
 from ilp_planner.wording import format_list, format_ranks
@@ -65,7 +64,7 @@ class Avoid(RanksRule):
 class Together(GroupRule):
     """All shards of the tables are on one rank."""
 
-    name, symmetry = "together", Symmetry.ALL_RANKS
+    name = "together"
 
     def faults(self, held: Held, cluster: Cluster) -> Iterator[str]:
         if len(ranks := blocks_used(held, 1)) > 1:
@@ -82,7 +81,7 @@ class Together(GroupRule):
 class SameHost(GroupRule):
     """All shards of the tables are on one host."""
 
-    name, symmetry = "same_host", Symmetry.HOSTS
+    name = "same_host"
 
     def faults(self, held: Held, cluster: Cluster) -> Iterator[str]:
         if len(hosts := blocks_used(held, cluster.ranks_per_host)) > 1:
@@ -99,7 +98,7 @@ class SameHost(GroupRule):
 class Apart(GroupRule):
     """No two of the tables have a shard on the same rank."""
 
-    name, symmetry = "apart", Symmetry.ALL_RANKS
+    name = "apart"
 
     def faults(self, held: Held, cluster: Cluster) -> Iterator[str]:
         used = [set(ranks) for ranks in held]
@@ -121,7 +120,7 @@ class HostOrder(GroupRule):
     The runtime asks this of towers, so `Problem.host_order` states it, and users do not.
     """
 
-    name, symmetry = "host_order", Symmetry.WITHIN_HOSTS
+    name = "host_order"
     rise: ClassVar[int] = 0
     """The least by which a table's host number exceeds that of the table before it."""
 
@@ -164,7 +163,7 @@ class RisingHosts(HostOrder):
 class MaxTablesPerRank(PlanRule):
     """No rank has shards of more than so many tables."""
 
-    name, symmetry, is_built_in = "max_tables_per_rank", Symmetry.ALL_RANKS, True
+    name, is_built_in = "max_tables_per_rank", True
 
     def faults(self, held: Held, cluster: Cluster) -> Iterator[str]:
         tables_on = Counter(rank for ranks in held for rank in set(ranks))
@@ -182,7 +181,7 @@ class MaxTablesPerRank(PlanRule):
 class DistinctColumnRanks(PlanRule):
     """No two column shards of a table share a rank."""
 
-    name, symmetry, is_built_in = "distinct_column_ranks", Symmetry.ALL_RANKS, True
+    name, is_built_in = "distinct_column_ranks", True
     unset = False
 
     def faults(self, held: Held, cluster: Cluster) -> Iterator[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from ilp_planner.problem.arrays import Mask
 from ilp_planner.problem.data import Problem
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.rules.base import Cluster, PlanRule, RanksRule, Rule, Symmetry
+from ilp_planner.problem.rules.base import Cluster, PlanRule, RanksRule, Rule
 from ilp_planner.problem.rules.placement import (
     Apart,
     HostOrder,
@@ -95,10 +95,6 @@ class ResolvedRules:
     def host_groups(self) -> dict[int, tuple[int, ...]]:
         """For each table that must share a host: all that can change host only along with it."""
         return {table: tables for _, tables in self.of_kind(SameHost) for table in tables}
-
-    @property
-    def symmetry(self) -> Symmetry:
-        return min((rule.symmetry for rule, _ in self.rules), default=Symmetry.ALL_RANKS)
 
     def most_ranks(self, table: int) -> int:
         """Returns the size of the block of ranks that the table must lie within."""

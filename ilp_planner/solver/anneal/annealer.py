@@ -69,11 +69,11 @@ class Annealer:
             return None
         run = self._translator.start(packing, reduced_costs, cost)
         state, each = run.state.c, stop.work_left / _LEVELS
-        stop.count(rates.annealing_table * tables)
+        stop.count(rates.table_set_up * tables)
         stop.count_array_calls(60, instance.rows.size)
         _draw_settings(run, rng)
         self._library.prepare(state)
-        per_try, done = round(rates.annealing_try / rates.annealing_load), 0
+        per_try, done = round(rates.annealing_try / rates.compiled_load), 0
         for _ in range(_LEVELS):
             if state.best_cost * cost < enough or stop.deadline.has_passed():
                 break
@@ -82,9 +82,9 @@ class Annealer:
             stop.count_array_calls(20, 4 * state.cells)
             while not level.is_met() and not state.best_cost * cost < enough:
                 work = min(level.work_left, _CALL_WORK)
-                self._library.anneal(state, per_try, done + math.ceil(work / rates.annealing_load))
+                self._library.anneal(state, per_try, done + math.ceil(work / rates.compiled_load))
                 before, done = done, state.touched + per_try * state.tried
-                level.count((done - before) * rates.annealing_load)
+                level.count((done - before) * rates.compiled_load)
             state.temperature *= _COOLING
             state.softness *= _COOLING
         return run.best() if state.best_cost < np.inf else None

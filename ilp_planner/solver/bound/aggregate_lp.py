@@ -33,6 +33,8 @@ _NO_LIMIT = 1e3
 """No plan comes near this, since a load is at most 1."""
 _COLUMNS_PER_GROUP = 6
 """Column generation ends with about so many."""
+_MOST_RULE_ROWS = 40
+"""Each makes every linear program slower, so only the most crowded groups get one."""
 _NUDGE = 1e-6
 """Each load costs this much more, or else most choices would be ties that slow the solves."""
 
@@ -51,7 +53,7 @@ def root_work(instance: Instance, usable: Mask) -> float:
     options, groups = int(usable.sum()), len(instance.groups)
     if options > TUNING.most_columns:
         options = min(options, _COLUMNS_PER_GROUP * groups)
-    each = RATES.node_new_entry + RATES.node_iteration_entry * groups
+    each = RATES.lp_new_entry + RATES.lp_iteration_entry * groups
     return each * options * len(instance.loads)
 
 
@@ -134,7 +136,7 @@ class AggregateLp:
             for rule, tables in [*rules.of_kind(Together), *rules.of_kind(SameHost)]
         ]
         kept.sort(key=lambda one: -least[one[0]].sum() / one[1])
-        for groups, ranks in kept[: TUNING.most_cuts]:
+        for groups, ranks in kept[:_MOST_RULE_ROWS]:
             crowding = np.isin(self._groups, groups) * instance.world / ranks
             for d in self.stacked:
                 pieces = self.takes, self.mean[:, d] * crowding

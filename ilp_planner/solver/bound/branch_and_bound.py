@@ -6,7 +6,7 @@ CP-SAT's model says so too, but CP-SAT branches on single tables, and takes far 
 """
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -15,7 +15,6 @@ import numpy as np
 from ilp_planner.problem.arrays import Floats, Mask
 from ilp_planner.solver.bound.aggregate_lp import AggregateLp, Subproblem, multiples
 from ilp_planner.solver.bound.simplex import Point
-from ilp_planner.solver.bound.waste import Waste, add_cut, worst_waste
 from ilp_planner.solver.instance import ROUNDING, Instance
 from ilp_planner.solver.parameters import TUNING
 from ilp_planner.solver.stopping import StoppingRule
@@ -24,8 +23,6 @@ _NOTHING = 1e-6
 """A variable that is this close to a whole number has that value."""
 _MOST_CELLS = 5_000_000
 """The open nodes hold at most so many variables in all, which bounds the memory."""
-_CUT_FACTORS = np.array([1.2, 1.6, 2.2, 3, 5, 9, 20, 60])
-"""Any rate gives a valid cut. These are tried, as multiples of the ratio of two heights."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,6 @@ class _Node:
     Attributes:
         estimate: What its solution would cost with whole pieces and charges.
         error: The most that the solution leaves out of any one load.
-        cuts: How many cuts there were when it was solved.
     """
 
     bound: float
@@ -78,7 +74,6 @@ class _Node:
     subproblem: Subproblem
     point: Point | None
     split: _Branch | None
-    cuts: int
 
 
 class BranchAndBound:
@@ -96,7 +91,7 @@ class BranchAndBound:
         self._instance, self._ceiling = instance, ceiling
         self._program = AggregateLp(instance, usable, ceiling, fill)
         self._nodes: list[tuple[float, int, _Node]] = []
-        self._order, self._cuts = count(), 0
+        self._order = count()
         self._add(self._program.whole, 0.0, stop)
 
     @property
@@ -121,30 +116,11 @@ class BranchAndBound:
         most_nodes = _MOST_CELLS / len(self._program.whole.low)
         while 0 < len(self._nodes) < most_nodes and self.bound < enough and not stop.is_met():
             node = self._nodes[0][2]
-            waste = self._waste(node, stop)
-            if waste and waste.error > max(tolerance, node.error):
-                if node.cuts == self._cuts:  # Or else a later cut may have dealt with it.
-                    add_cut(self._program, waste)
-                    self._cuts += 1
-                children: Sequence[Subproblem] = [node.subproblem]
-            elif node.split and node.error > tolerance:
-                children = self._halves(node.subproblem, node.split)
-            else:
+            if node.split is None or node.error <= tolerance:
                 return
             heapq.heappop(self._nodes)
-            for subproblem in children:
-                self._add(subproblem, node.bound, stop)
-
-    def _waste(self, node: _Node, stop: StoppingRule) -> Waste | None:
-        program, factors = self._program, _CUT_FACTORS
-        if node.point is None or self._cuts >= TUNING.most_cuts:
-            return None
-        takes = node.point.values[program.takes]
-        cells = len(program.stacked) * len(factors) * int(np.count_nonzero(takes))
-        stop.count_array_calls(25 * len(program.stacked), cells // 2)
-        return worst_waste(
-            program, takes, self._heights(node.subproblem, node.point.values), factors
-        )
+            for child in self._halves(node.subproblem, node.split):
+                self._add(child, node.bound, stop)
 
     def _heights(self, subproblem: Subproblem, values: Floats) -> Floats:
         """A load that is no goal's term may be as high as its capacity allows."""
@@ -187,15 +163,8 @@ class BranchAndBound:
             splits = list(self._splits(subproblem, point.values)) if point else []
             best = max(splits, key=lambda split: split.score, default=None)
             error = max((split.error for split in splits), default=0.0)
-            node = _Node(
-                bound,
-                bound + sum(split.gain for split in splits),
-                error,
-                subproblem,
-                point,
-                best,
-                self._cuts,
-            )
+            estimate = bound + sum(split.gain for split in splits)
+            node = _Node(bound, estimate, error, subproblem, point, best)
             heapq.heappush(self._nodes, (bound, -next(self._order), node))
 
     def _bases(self, values: Floats) -> Floats:

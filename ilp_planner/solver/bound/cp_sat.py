@@ -9,7 +9,7 @@ import numpy as np
 from ilp_planner.problem.arrays import Floats, Mask
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.solver.instance import Instance
-from ilp_planner.solver.model.run import SEEDS, STRATEGIES, ModelResult, building_work, solve_model
+from ilp_planner.solver.model.run import SEEDS, ModelResult, building_work, solve_model
 from ilp_planner.solver.model.scope import COARSE, EXACT, FINE, ModelScope
 from ilp_planner.solver.options import GroupOption
 from ilp_planner.solver.parameters import TUNING
@@ -33,7 +33,7 @@ class CpSatBound:
         self.bound, self.refuted = 0.0, False
         self.placed = np.zeros(len(instance.options), dtype=bool)
         self._resolution = FINE if options.gap * COARSE < len(instance.group_of) else COARSE
-        self._even_rows, self._stalls, self._all_placed = True, 0, False
+        self._even_rows, self._all_placed = True, False
         self._is_stuck = False  # The model is solved, and cannot be made more exact.
         self._reach = 1.0  # The next cutoff lies this far from the bound to the best plan.
         self._variables = np.array([self._variable_count(option) for option in instance.options])
@@ -58,8 +58,7 @@ class CpSatBound:
             if 2 * building_work(instance, int(usable.sum())) > stop.work_left:
                 break  # Building the model would leave too little for solving it.
             scope = ModelScope(usable, self.placed, most, self._resolution, self._even_rows)
-            strategy = STRATEGIES[self._stalls % len(STRATEGIES)]
-            how = gap / 4, self._rng.randrange(SEEDS), strategy, self._workers
+            how = gap / 4, self._rng.randrange(SEEDS), self._workers
             found = solve_model(instance, scope, stop, *how)
             self.bound = max(self.bound, found.bound)
             if found.solution:
@@ -70,7 +69,6 @@ class CpSatBound:
             elif found.finished:
                 self._is_stuck = not self._place_more(found, usable, wanted) and not self._refine()
             elif not (found.solution and self._place_more(found, usable, wanted)):
-                self._stalls += 1
                 self._reach = self._reach / 2 if self._reach > TUNING.progress else 1.0
         return solutions
 

@@ -72,7 +72,7 @@ class Exhaustive:
                 self.bound = max(self.bound, decision.cost)
                 if found:
                     break
-            work = decision.branches.touched * stop.rates.branching_load
+            work = decision.branches.touched * stop.rates.compiled_load
             is_easy = is_answered and work < self._easy_work
             if is_answered:
                 self._easy_work = max(_EASY_WORK, work * _EASY_GROWTH)
@@ -81,7 +81,7 @@ class Exhaustive:
 
     def _search(self, decision: DecisionProblem, stop: StoppingRule) -> bool:
         """Returns whether the search ended before the stopping rule was met."""
-        branches, rate = decision.branches, stop.rates.branching_load
+        branches, rate = decision.branches, stop.rates.compiled_load
         while not stop.is_met():
             before = branches.touched
             branches.until = before + math.ceil(_CALL_WORK / rate)

@@ -14,7 +14,6 @@ from ilp_planner.solver.stopping import StoppingRule
 
 _LEAST_ROOM_SLACK = 1.001
 """However little of a capacity may be filled, the smallest options still fit with this to spare."""
-_MOST_REPAIRS = 3
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def relax(
             constraint.SetCoefficient(counts[index], mean[options[index], d] / unit)
     solver.SetSolverSpecificParametersAsString("use_dual_simplex: true")
     status, rates = solver.Solve(), stop.rates
-    each = rates.lp_coefficient * (2 + len(rows)) + rates.lp_iteration_option * solver.iterations()
+    each = rates.lp_new_entry * (2 + len(rows)) + rates.array_element * solver.iterations()
     stop.count(rates.least_step + len(options) * each)
     if status != solver.OPTIMAL:
         return None
@@ -101,26 +100,6 @@ def relax(
     taken = np.zeros(len(instance.options))
     taken[options] = [count.solution_value() for count in counts]
     return _from_weights(instance, weights, credit, taken, usable)
-
-
-def without_oversized(
-    instance: Instance, stop: StoppingRule, relaxation: Relaxation, fill: float
-) -> Relaxation:
-    """Solves it again without the pieces that do not fit beside what it puts on every rank.
-
-    This is for packing. Good plans may be left out, so the result bounds nothing.
-    """
-    for _ in range(_MOST_REPAIRS):
-        base = (instance.base * relaxation.counts[:, None]).sum(axis=0)
-        free = np.maximum(instance.room.max(axis=1) - base, 1e-100)
-        size = np.where(
-            relaxation.reduced_costs < np.inf, (instance.largest / free).max(axis=1), np.inf
-        )
-        fits = size <= np.maximum(1, instance.least_by_group(size)[instance.option_groups])
-        if fits[relaxation.counts > 0].all() or not (again := relax(instance, stop, fits, fill)):
-            break
-        relaxation = again
-    return relaxation
 
 
 def without_capacities(instance: Instance) -> Relaxation:

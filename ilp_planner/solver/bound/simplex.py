@@ -176,9 +176,9 @@ class Simplex:
         if (seconds := stop.deadline.seconds_left) < np.inf:
             solver.SetTimeLimit(int(np.clip(seconds * 1000 + 1, 1, 2**40)))
         status, iterations = solver.Solve(), solver.iterations()
-        each = rates.node_entry + rates.node_iteration_entry * iterations
-        stop.count(rates.node + rates.node_iteration * iterations + each * self._entries)
-        stop.count(rates.node_new_entry * (self._entries - self._entries_counted))
+        each = rates.lp_entry + rates.lp_iteration_entry * iterations
+        stop.count(rates.lp_solve + rates.lp_iteration * iterations + each * self._entries)
+        stop.count(rates.lp_new_entry * (self._entries - self._entries_counted))
         self._entries_counted = self._entries
         if status != solver.OPTIMAL:
             stop.deadline.note_a_cut()

@@ -7,12 +7,12 @@ import numpy as np
 
 from ilp_planner.problem.arrays import Mask
 from ilp_planner.solver.anneal.annealer import Annealer
-from ilp_planner.solver.bound.relaxation import Relaxation, relax, without_oversized
+from ilp_planner.solver.bound.relaxation import Relaxation, relax
 from ilp_planner.solver.improve.assigner import Assigner
 from ilp_planner.solver.improve.local_search import LocalSearch, round_counts
 from ilp_planner.solver.improve.restrictions import up_to
 from ilp_planner.solver.instance import ROUNDING, Instance
-from ilp_planner.solver.model.run import SEEDS, STRATEGIES, ModelResult, solve_model
+from ilp_planner.solver.model.run import SEEDS, ModelResult, solve_model
 from ilp_planner.solver.model.scope import ModelScope
 from ilp_planner.solver.options import PartialPlan
 from ilp_planner.solver.packing import Packing
@@ -43,12 +43,16 @@ class RoundStart:
 
 
 class Improver:
-    """Takes turns at two tactics: local search from the incumbent, and choosing options afresh."""
+    """Takes turns at two tactics: local search from the incumbent, and choosing options afresh.
+
+    Attributes:
+        turn_work: The work of one turn. It suits the problem's size, whatever the whole work is.
+    """
 
     def __init__(self, instance: Instance, seed: int) -> None:
         self._instance, self._rng = instance, random.Random(seed)
         self._annealer = Annealer(instance)
-        self._turn_work = TUNING.turn_share * default_work(len(instance.group_of), instance.world)
+        self.turn_work = TUNING.turn_share * default_work(len(instance.group_of), instance.world)
         self._assigner = Assigner(instance, self._annealer, self._rng)
         self._work_by_tactic = {self._search_locally: 0.0, self._assign_again: 0.0}
 
@@ -61,10 +65,8 @@ class Improver:
             aim, relaxation = self._least_aim(aim, known.ceiling, fill, stop)
             if relaxation is None:
                 break
-            relaxation = without_oversized(instance, stop, relaxation, fill)
-            aim = max(aim, relaxation.bound)
             local = LocalSearch(instance, relaxation.reduced_costs, self._rng, self._annealer)
-            step = stop.step(self._turn_work)
+            step = stop.step(self.turn_work)
             rounded = round_counts(instance, relaxation.counts, relaxation.reduced_costs)
             if packing := local.complete(rounded, aim, step):
                 local.improve(packing, np.inf, step, aim)
@@ -92,7 +94,7 @@ class Improver:
         usable = known.relaxation.usable_up_to(self._instance, known.ceiling)
         self._assigner.add_ladder(usable, known.ceiling, stop)
         for _ in range(TUNING.patience):
-            self._improve_next_assignment(local, known, stop.step(self._turn_work))
+            self._improve_next_assignment(local, known, stop.step(self.turn_work))
             if stop.is_met():
                 break
         return local.best
@@ -111,7 +113,7 @@ class Improver:
             if local.cost > known.enough and not stop.is_met():
                 self._complete(found, local, known, stop)
         while local.cost > known.enough and not stop.is_met():
-            turn = stop.step(self._turn_work)
+            turn = stop.step(self.turn_work)
             if local.best:
                 tactic = min(used, key=used.__getitem__)
                 tactic(local, known, turn)
@@ -134,7 +136,7 @@ class Improver:
         self, found: ModelResult, local: LocalSearch, known: RoundStart, stop: StoppingRule
     ) -> None:
         """Packs a solution of CP-SAT's, and improves it."""
-        aim, turn = max(found.cost, known.bound), stop.step(self._turn_work)
+        aim, turn = max(found.cost, known.bound), stop.step(self.turn_work)
         if packing := local.complete(found.solution or [], aim, turn, found.peaks):
             local.improve(packing, max(known.enough, aim), turn, aim)
 
@@ -147,7 +149,7 @@ class Improver:
         usable = known.relaxation.usable_up_to(self._instance, local.cost)
         for _ in range(2):  # The more hopeful one is improved.
             self._assigner.add_at_random(usable, local.best, stop)
-        self._improve_next_assignment(local, known, stop.step(self._turn_work))
+        self._improve_next_assignment(local, known, stop.step(self.turn_work))
 
     def _improve_next_assignment(
         self, local: LocalSearch, known: RoundStart, stop: StoppingRule
@@ -167,6 +169,6 @@ class Improver:
         usable = up_to(instance, rng.choice(TUNING.piece_sizes), usable, sizes)
         if instance.covers_all(usable):
             scope = ModelScope(usable, known.placed, known.ceiling, even_rows=True, room=room)
-            how = TUNING.start_gap, rng.randrange(SEEDS), rng.choice(STRATEGIES)
-            if (found := solve_model(instance, scope, stop, *how)).solution:
+            found = solve_model(instance, scope, stop, TUNING.near - 1, rng.randrange(SEEDS))
+            if found.solution:
                 self._complete(found, local, known, stop)

@@ -1,4 +1,7 @@
-"""Constraints that every real plan keeps because pieces cannot be split, even unplaced ones."""
+"""Cuts that every real plan keeps because pieces cannot be split, even unplaced ones.
+
+They prove by counting that too many large pieces do not fit, which branching is slow to see.
+"""
 
 import numpy as np
 
@@ -46,31 +49,3 @@ def _spread_sizes(loads: Ints, ceiling: int) -> list[int]:
         if len(picked) <= _CUT_SIZES:
             return picked
         ratio = 1 + (ratio - 1) * 2
-
-
-def fit_largest_pieces(v: Variables) -> None:
-    """For each chosen option with a large piece: base + that piece <= the load's peak."""
-    instance = v.instance
-    largest = np.maximum.reduceat(v.rows, instance.firsts)
-    for d in range(len(instance.loads)):
-        if d in (instance.host_load, instance.table_load):
-            continue
-        is_large = largest[:, d] * _pieces_per_rank(v, d) > v.most[d]
-        large = v.usable[is_large[v.usable]]
-        for group in np.unique(instance.option_groups[large]).tolist():
-            options = [o for o in instance.options_of(group) if o in v.takes]
-            if len(v.tables[group]) == 1:
-                piece = sum(int(largest[o, d]) * v.takes[o] for o in options)
-                v.model.add(v.bases[d] + piece <= v.peaks[d])
-                continue
-            for o in options:
-                if is_large[o]:
-                    used = v.model.new_bool_var("")
-                    v.model.add(v.takes[o] <= v.count(o) * used)
-                    v.model.add(v.bases[d] + int(largest[o, d]) * used <= v.peaks[d])
-
-
-def _pieces_per_rank(v: Variables, d: int) -> int:
-    """Beside fixed charges a term is a small part of the cost, and smaller pieces set its peak."""
-    is_part = len(v.instance.charges) and v.instance.terms[v.instance.goal][d]
-    return TUNING.counted_pieces if is_part else 3

@@ -1,6 +1,5 @@
 """Builds the model for a scope, and solves it for a fixed amount of work."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ from ortools.sat.python import cp_model
 
 from ilp_planner.problem.arrays import Floats
 from ilp_planner.solver.instance import Instance
-from ilp_planner.solver.model import constraints, cuts, objective, rules, symmetry
+from ilp_planner.solver.model import constraints, cuts, objective, rules
 from ilp_planner.solver.model.scope import EXACT, ModelScope
 from ilp_planner.solver.model.variables import Variables
 from ilp_planner.solver.options import PartialPlan
@@ -27,21 +26,8 @@ CONSTRAINTS = (
     rules.meet_needs,
     rules.keep_rules,
     objective.keep_limits,
-)
-CUTS = (
     cuts.count_whole_pieces,
-    cuts.fit_largest_pieces,
-    symmetry.order_equal_ranks,
 )
-"""These only tighten the model."""
-Strategy = Mapping[str, object]
-STRATEGIES: tuple[Strategy, ...] = (
-    {},
-    {"add_lp_constraints_lazily": False},
-    {},
-    {"search_branching": cp_model.LP_SEARCH, "add_lp_constraints_lazily": False},
-)
-"""CP-SAT settings to take in turn. The first is best at proving, and the last at finding."""
 SEEDS = 2**30
 
 
@@ -65,13 +51,13 @@ class ModelResult:
 
 def building_work(instance: Instance, variables: int) -> float:
     """Returns the work of building and loading a model, before any search."""
-    each = RATES.model_variable + RATES.model_variable_load * len(instance.loads)
-    return RATES.model + variables * each + RATES.model_price * instance.rows.size
+    terms = variables * (1 + len(instance.loads))
+    return RATES.least_step + RATES.model_term * terms + RATES.lp_entry * instance.rows.size
 
 
 def build(instance: Instance, scope: ModelScope) -> Variables:
     v = Variables(instance, scope)
-    for add in CONSTRAINTS + CUTS:
+    for add in CONSTRAINTS:
         add(v)
     objective.minimise_goal(v)
     return v
@@ -83,12 +69,11 @@ def solve_model(
     stop: StoppingRule,
     gap: float = 0.0,
     seed: int = 0,
-    strategy: Strategy = STRATEGIES[0],
     workers: int = 1,
 ) -> ModelResult:
     v, rates, deadline = build(instance, scope), stop.rates, stop.deadline
     building = building_work(instance, len(v.model.proto.variables))
-    stop.count(building + rates.model_constraint * len(v.model.proto.constraints))
+    stop.count(building + rates.model_term * len(v.model.proto.constraints))
     work, seconds = max(stop.work_left, building), max(deadline.seconds_left, 0.0)
     settings: dict[str, Any] = {
         "num_workers": workers,
@@ -96,7 +81,7 @@ def solve_model(
         "relative_gap_limit": gap,
         "max_deterministic_time": workers * work / rates.sat_second_in_all,
         # Trying a peak's values one at a time takes many conflicts, and little deterministic time.
-        "max_number_of_conflicts": int(min(work / rates.sat_conflict, 2**62)),
+        "max_number_of_conflicts": int(min(work / rates.sat_step, 2**62)),
         "max_time_in_seconds": seconds,
         "catch_sigint_signal": False,
         "presolve_inclusion_work_limit": 0,  # This avoids a false optimum: or-tools issue 5293.
@@ -109,7 +94,7 @@ def solve_model(
     if scope.resolution == EXACT:
         settings.update(cp_model_presolve=False, symmetry_level=0, cp_model_probing_level=0)
     solver = cp_model.CpSolver()
-    for name, value in {**settings, **strategy}.items():
+    for name, value in settings.items():
         setattr(solver.parameters, name, value)
     with deadline.interrupting(solver.stop_search):
         if deadline.has_passed():
@@ -120,9 +105,8 @@ def solve_model(
     response = solver.response_proto
     stop.count(
         rates.sat_second * response.deterministic_time / workers
-        + rates.sat_conflict * response.num_conflicts
-        + rates.sat_branch * response.num_branches
-        + rates.sat_lp_iteration * response.num_lp_iterations
+        + rates.sat_step * (response.num_conflicts + response.num_branches)
+        + rates.lp_iteration * response.num_lp_iterations
     )
     if status == cp_model.INFEASIBLE:
         return ModelResult(scope.most_cost, finished=True)

@@ -21,7 +21,7 @@ class ModelScope:
         placed: Marks the options whose pieces it puts in slots.
         most_cost: The most that the goal may be.
         even_rows: The nearly equal row shards of an option are all placed as the smallest one, and
-            the difference is left unplaced. The model is then not exact, but its ranks are alike.
+            the difference is left unplaced. The model is then not exact, but it is much smaller.
         room: If given, capacities to use in place of the true ones.
     """
 
