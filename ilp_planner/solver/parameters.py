@@ -26,7 +26,7 @@ class WorkRates:
     model_term: float = 1e-5  # A constraint of CP-SAT's model, a variable, or one of its loads.
     # CP-SAT's deterministic time alone undercounts small models with many nodes.
     sat_second: float = 1.4
-    sat_step: float = 1.2e-5  # A conflict or a branch.
+    sat_step: float = 1e-5  # A conflict or a branch.
     sat_second_in_all: float = 3.0  # A deterministic second, with its steps and LP iterations.
 
 
@@ -48,7 +48,7 @@ class SolverParameters:
     round_growth: float = 1.6
     most_round_share: float = 0.25
     progress: float = 0.1  # A gap has narrowed once it is this share less than before.
-    patient_gap: float = 80  # A gap of so many times the asked one is worked on to the end.
+    patient_gap: float = 100  # A gap of so many times the asked one is worked on to the end.
 
     # The deadline comes early enough for a greedy plan, the check and the caller's own work.
     kept_share: float = 0.03

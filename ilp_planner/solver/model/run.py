@@ -81,7 +81,8 @@ def solve_model(
         "relative_gap_limit": gap,
         "max_deterministic_time": workers * work / rates.sat_second_in_all,
         # Trying a peak's values one at a time takes many conflicts, and little deterministic time.
-        "max_number_of_conflicts": int(min(work / rates.sat_step, 2**62)),
+        # Each comes with a branch at least.
+        "max_number_of_conflicts": int(min(work / (2 * rates.sat_step), 2**62)),
         "max_time_in_seconds": seconds,
         "catch_sigint_signal": False,
         "presolve_inclusion_work_limit": 0,  # This avoids a false optimum: or-tools issue 5293.
