@@ -19,6 +19,7 @@ from ilp_planner.planning.stock import rate_stock, run_stock
 from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import Placement
 from ilp_planner.problem.loads import PlanLoads
+from ilp_planner.problem.settings import SolverOptions
 
 
 def _by_cost() -> Any:
@@ -74,7 +75,10 @@ def figures(result: PlanResult) -> Row:
 
 def run_ours(case: Case, goal: str, seconds: float, wide: bool = False) -> Row:
     planner, module, sharders = case.planner(
-        objective=Objective(goal), timeout_seconds=seconds, search=SearchSpace(wide, wide)
+        objective=Objective(goal),
+        timeout_seconds=seconds,
+        solver=SolverOptions(work=0.4 * seconds),
+        search=SearchSpace(wide, wide),
     )
     start = time.perf_counter()
     try:

@@ -20,7 +20,7 @@ def _compare(seed: int, tables: int, ranks: int, seconds: float) -> Row:
     problem = dataclasses.replace(build_problem(case.request()), objective=objective)
     status, cost = solve_textbook(problem, seconds)
     try:
-        result = solve(problem, timeout_seconds=seconds, solver=SolverOptions(gap=0))
+        result = solve(problem, timeout_seconds=seconds, solver=SolverOptions(gap=0, work=seconds))
     except NoPlanError:
         return {"theirs": status, "ours": "no plan", "contradiction": cost is not None}
     ours, bound = result.objective_ms or 0, result.lower_bound_ms or 0
