@@ -10,7 +10,8 @@ from ilp_planner.analysis.conflict import user_rules, uses_tier
 from ilp_planner.analysis.parameters import TUNING
 from ilp_planner.analysis.what_if import what_if
 from ilp_planner.problem.data import TIERS, Option, Problem, Table, shard_ms
-from ilp_planner.problem.goals import format_goal
+from ilp_planner.problem.goals import CRITICAL_PATH, Term, format_goal
+from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.rating import Rating, rate_result
 from ilp_planner.problem.result import PlanResult, cost_and_bound, figures_of
 from ilp_planner.problem.settings import SolverOptions
@@ -69,7 +70,7 @@ def explain_plan(
             *(
                 what_limits(problem, result.placements)
                 if problem.step_model
-                else _slowest_rank(result)
+                else (*_parts_of_critical_path(result), *_slowest_rank(result))
             ),
             *(f"By rows, {words}." for words in overloads(problem, result.placements)[:3]),
         ]
@@ -125,8 +126,16 @@ def _limits(result: PlanResult, trials: list[Rating]) -> Iterator[str]:
         if (t.bound or 0) >= cost * (1 - 2 * TUNING.notable_gain) and t not in gains
     ]
     if idle:
-        most = 2 * TUNING.notable_gain
-        yield f"Not limited by {format_list(idle)}: lifting it gains {most:.0%} at most."
+        most, them = 2 * TUNING.notable_gain, "any one" if idle[1:] else "it"
+        yield f"Not limited by {format_list(idle)}: lifting {them} gains {most:.0%} at most."
+
+
+def _parts_of_critical_path(result: PlanResult) -> Iterator[str]:
+    if result.goal == CRITICAL_PATH.name and result.critical_path_ms:
+        loads = PlanLoads(result.problem, result.placements, optional_costs=False)
+        lookups = (Term(loads.runs[f"{way}_compute_ms"]) for way in ("fwd", "bwd"))
+        share = sum(map(loads.term, lookups)) / result.critical_path_ms
+        yield f"The critical path is {share:.0%} lookups and {max(0, 1 - share):.0%} collectives."
 
 
 def _slowest_rank(result: PlanResult) -> Iterator[str]:

@@ -9,7 +9,7 @@ from ilp_planner.commands.settings import PROFILE_HELP
 Source = Annotated[
     str,
     typer.Argument(
-        metavar="FILE", help="A table list (CSV, TSV or JSON), or package.module:factory."
+        metavar="FILE", help="A table list (CSV, TSV, .xlsx or JSON), or package.module:factory."
     ),
 ]
 PlanFile = Annotated[str, typer.Argument(metavar="PLAN", help="A file that `plan --output` wrote.")]

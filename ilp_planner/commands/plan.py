@@ -109,7 +109,8 @@ def solve_file(
     spec, problem = parse_flags(Setup(), goals), load_problem(path)
     own = for_steps(problem.objective) if profile else problem.objective
     if "minimize" in spec.goal_changes:  # Prefetching is counted only along with the default goal.
-        own = replace(own, prefetch=False)
+        later = own.then and [goal for goal in own.then if goal != spec.goal_changes["minimize"]]
+        own = replace(own, then=later, prefetch=False)
     result = solve(
         problem,
         objective=replace(own, **spec.goal_changes),

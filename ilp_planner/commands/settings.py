@@ -114,7 +114,10 @@ class Goals:
 
     objective: Annotated[
         _Text,
-        _goal(f"One of {', '.join(GOALS)}. Default: critical_path, or step_time with a profile."),
+        _goal(
+            f"One of {', '.join(GOALS)}. Default: step_time with a profile, or else "
+            "critical_path with prefetching."
+        ),
     ] = None
     then: Annotated[
         _Texts, _goal("Later goals, in order, or none. Default: the other time estimate.")
@@ -130,7 +133,7 @@ class Goals:
     seed: Annotated[int, _goal("Default: 0.")] = 0
     reproducible: Annotated[bool, _goal("Turn off to use every core.")] = True
     work: Annotated[
-        float | None, _goal("The most to search, in about seconds of one core. Default: by size.")
+        float | None, _goal("How long to search, in about seconds of one core. Default: by size.")
     ] = None
 
 

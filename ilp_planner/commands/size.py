@@ -41,7 +41,7 @@ def size_cluster(
     `setup.device` may name several devices, between commas. Each gets the whole timeout, and with
     `ranks` they are compared at that size. `prices` has a device's price for an hour, by its name.
     """
-    specs = [_spec_for(name, setup, goals) for name in (setup.device or "cuda").split(",")]
+    specs = [_spec_for(name, setup, goals) for name in (setup.device or "").split(",")]
     specs = list({spec.preset: spec for spec in specs}.values())
     devices, has_one_profile = [spec.preset for spec in specs], _has_one_profile(specs)
     priced, unit = _prices_by_name(prices or {}, devices), _unit(specs, largest_batch)
@@ -95,8 +95,9 @@ def parse_prices(texts: Sequence[str]) -> dict[str, float]:
 
 
 def _spec_for(device: str, setup: Setup, goals: Goals) -> JobSpec:
-    """The ranks and the HBM say what is asked, so they are never the previous plan's."""
-    spec = read_flags(replace(setup, device=device), goals)
+    """The device, ranks and HBM say what is asked, so they are never the previous plan's."""
+    spec = read_flags(replace(setup, device=device or None), goals)
+    spec = replace(spec, device=spec.device if device else None)
     profile_of(spec)  # A device without a preset is refused before any other is sized.
     return replace(spec, ranks=setup.ranks, hbm_bytes=spec.hbm_bytes if setup.hbm else ())
 

@@ -20,7 +20,10 @@ from ilp_planner.problem.errors import InvalidInputError
 HEADER_ROWS = 100
 """The header must be among so many rows at the top."""
 MAX_CELLS = 5_000_000
-_COUNTS_IN_TITLE = re.compile(r"(\bin |[(\[])(thousands|millions|billions|mio|'?000s)\b")
+_COUNTS_IN_TITLE = re.compile(
+    r"(\bin |[(\[]|\bunits?: ?)(thousands|millions|billions|mio|'000s?|000s)\b"
+    r"|(\brows ?[(\[]|\bunits?: ?)(k|m|bn)\b|\brows ?[(\[]?x ?1[,.]?000"
+)
 _SHARES_IN_TITLE = re.compile(r"(\bin |[(\[])(%|per ?cent)")
 
 Row = tuple[str, list[str]]
@@ -68,8 +71,7 @@ def grid_records(rows: Sequence[Row], path: PathLike) -> tuple[list[Record], lis
         record = Record(place, header, cells)
         if position < start or (cells != labels and _is_comment(record)):
             comments.append((place, cells))
-            if not records:
-                _check_title(cells, header, f"{path}, {place}")
+            _check_title([" ".join(cells)] if records else cells, header, f"{path}, {place}")
         elif cells != labels:
             records.append(record)
     return records, comments

@@ -102,9 +102,13 @@ def parse_sizes(text: str | int, name: str) -> list[int]:
 
 def parse_rate(text: str, name: str) -> float:
     """Reads a rate such as `900GB/s` or `200Gb/s`, as bytes a second."""
-    size = text.strip().removesuffix("/s")
-    bits = size.endswith(("Gb", "Mb", "Tb", "bit", "bps"))
-    return parse_size(re.sub(r"b(it|ps)$", "b", size), name) / (8 if bits else 1)
+    size = re.sub(r"(/s|ps)$", "", text.strip())
+    if re.search(r"[kmgt]i?b$", size):
+        raise InvalidInputError(
+            f"{name} {text!r} could be in bits or in bytes. Write Gb/s for bits, or GB/s for bytes."
+        )
+    is_bits = size.endswith(("b", "bit"))
+    return parse_size(size.removesuffix("it"), name) / (8 if is_bits else 1)
 
 
 def parse_share(text: str | float, name: str, whole: bool = False) -> float:

@@ -15,7 +15,7 @@ from ilp_planner.problem.errors import InvalidInputError
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},(\d{3}(\.\d+)?|\d+ ?[kmb])", re.IGNORECASE)
 _FRACTION_OR_LIST = re.compile(r"\d{1,7}[,;|]\d{1,3}(\.\d+)? ?[%x]?")
 _NUMBER = re.compile(r"\d[\d.|]* ?[%xkmb]?", re.IGNORECASE)
-_LABEL_OF_TEXT = re.compile(r"comment|note|remark|description|owner", re.IGNORECASE)
+_LABEL_OF_TEXT = re.compile(r"(comment|note|remark|description|owner)(?!\W?_?id)", re.IGNORECASE)
 
 
 def check_split_cells(records: Sequence[Record], delimiter: str, path: PathLike) -> Iterator[str]:

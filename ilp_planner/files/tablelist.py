@@ -108,6 +108,8 @@ def read_tables(path: PathLike) -> list[TableSpec]:
     listing = read_listing(path)
     cells = (record.cell(column) for record in listing.records for column in NUMERIC)
     marks = frozenset(decimal_marks(part for cell in set(cells) for part in _numbers(_bare(cell))))
+    if listing.delimiter is None:  # A typed number has a point, whatever its author's text has.
+        marks -= {"."}
     rows = [_Cells(path, record, marks, listing.delimiter) for record in listing.records]
     totals = find_totals([row.record.cell("name") for row in rows], [row.size() for row in rows])
     kept = [row for position, row in enumerate(rows) if position not in totals]

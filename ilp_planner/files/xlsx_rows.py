@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from ilp_planner.files.columns import unit_named
 from ilp_planner.files.grid import HEADER_ROWS, Row, check_cells, filled_rows, missing_columns
 from ilp_planner.files.numbers import unambiguous
 from ilp_planner.files.text import PathLike
@@ -16,6 +17,8 @@ from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.wording import format_bytes
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d+):[A-Z]{1,3}(\d+)"')
+_LITERAL = re.compile(r'"(.*?)"|\\(.)|[_*].')
+"""The parts of a number format that are text or padding."""
 
 
 def xlsx_rows(data: bytes, most_bytes: int, path: PathLike) -> dict[str, list[Row]]:
@@ -91,7 +94,11 @@ def _text(cell: Any, source: Any) -> str:
         return str(source.value) if source.data_type == "f" and cell.data_type == "n" else ""
     if cell.data_type != "n":
         return str(cell.value)
-    # A cell that shows 0.6% holds 0.006, unless its format only quotes the sign.
-    is_scaled = "%" in re.sub(r'".*?"|\\.', "", cell.number_format)
-    number = unambiguous(f"{cell.value * 100 if is_scaled else cell.value:.15g}")
-    return f"{number}%" if "%" in cell.number_format else number
+    # A cell that shows 0.6% holds 0.006. Text in its format, as in 0"%" or 0"M", scales nothing.
+    codes = _LITERAL.sub("", cell.number_format)
+    if "%" in codes:
+        return unambiguous(f"{cell.value * 100:.15g}") + "%"
+    shown = "".join(map("".join, _LITERAL.findall(cell.number_format.split(";")[0]))).strip(" .")
+    is_unit = shown == "%" or unit_named(shown.lower(), "rows") not in (None, 1)
+    is_divided = re.search(r"[0#],+\s*(;|$)", codes)  # Then it holds the whole number.
+    return unambiguous(f"{cell.value:.15g}") + (shown if is_unit and not is_divided else "")

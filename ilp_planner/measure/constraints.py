@@ -30,12 +30,14 @@ def constraints_from_batches(
         world_size: How many such batches make one step. The default is the process group's size.
     """
     world = world_size or (dist.get_world_size() if dist.is_initialized() else 1)
-    scan = scan_batches(module, batches)
     measured: dict[str, ParameterConstraints] = {}
     given, listed = constraints or {}, list(collections_in(module))
     check_constraint_names(
         given, [names_of(c.name, *_paths_up_from(path)) for path, some, _ in listed for c in some]
     )
+    if not listed:
+        return dict(given)
+    scan = scan_batches(module, batches)
     for path, configs, pooled in listed:
         for config in configs:
             keys = names_of(config.name, *_paths_up_from(path))

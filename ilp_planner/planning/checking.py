@@ -35,11 +35,13 @@ class CheckedPlan:
     Attributes:
         problem: It has the plan's options as well as its own.
         plan: It is None if the plan does not match the model or the ranks.
+        table_faults: Those of the `faults` that hold on any devices, and under any rules.
     """
 
     problem: Problem
     plan: Plan | None
     faults: list[str]
+    table_faults: list[str]
 
     @property
     def valid_plans(self) -> list[Plan]:
@@ -64,9 +66,8 @@ def check_plan(
     faults = [f"the model has no table {'.'.join(key)}" for key in shardings if key not in keys]
     mismatches = [_mismatch(t, shardings.get(t.facts.key), problem) for t in catalog.model.tables]
     if any(mismatches):
-        return CheckedPlan(
-            problem, None, faults + [mismatch for mismatch in mismatches if mismatch]
-        )
+        faults += filter(None, mismatches)
+        return CheckedPlan(problem, None, faults, faults)
     tables, plan = [], []
     for entry, table in zip(catalog.entries, problem.tables, strict=True):
         sharding = shardings[entry.table.facts.key]
@@ -83,8 +84,8 @@ def check_plan(
     try:
         widened = with_budgets(dataclasses.replace(problem, tables=tuple(tables)), budgets)
     except InvalidInputError as error:
-        return CheckedPlan(problem, None, [*faults, str(error).rstrip(".")])
-    return CheckedPlan(widened, tuple(plan), faults + find_faults(widened, tuple(plan)))
+        return CheckedPlan(problem, None, [*faults, str(error).rstrip(".")], faults)
+    return CheckedPlan(widened, tuple(plan), faults + find_faults(widened, tuple(plan)), faults)
 
 
 def rate_as_given(

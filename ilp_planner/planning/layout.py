@@ -12,7 +12,7 @@ from ilp_planner.analysis.repricing import repriced
 from ilp_planner.analysis.verification import Verdict, verdict_of
 from ilp_planner.files.profiles import PRESETS, ProfileLike
 from ilp_planner.planning.changes import meta_copy, with_all_weights
-from ilp_planner.planning.checking import CheckedPlan, check_plan
+from ilp_planner.planning.checking import check_plan
 from ilp_planner.planning.growth import stretched
 from ilp_planner.planning.pricing import catalog_of, problem_of
 from ilp_planner.planning.request import Request
@@ -20,6 +20,7 @@ from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import (
     Capacity,
     Placement,
+    Plan,
     Problem,
     choices_of,
     chosen_kernels,
@@ -37,9 +38,18 @@ from ilp_planner.wording import format_list
 
 
 @dataclass(frozen=True)
-class CheckedLayout(CheckedPlan):
-    """Each table of its problem has one option: the saved one, at the table's size now."""
+class CheckedLayout:
+    """A saved plan, priced again. `find_faults` says whether it fits.
 
+    Attributes:
+        problem: Each table has one option: the saved one, at the table's size now.
+        plan: It is None if the tables do not match.
+        table_faults: Those that hold on any devices.
+    """
+
+    problem: Problem
+    plan: Plan | None
+    table_faults: list[str]
     findings: list[str]
 
 
@@ -51,9 +61,9 @@ def check_layout(saved: PlanResult, base: Problem, request: Request) -> CheckedL
     keys = match_tables(own_keys, {(t.module, t.name): t.dim for t in fresh.tables})
     shardings = {keys.get(key, key): one for key, one in shardings_of(saved).items()}
     checked = check_plan(catalog, fresh, stretched(shardings, fresh))
-    faults = [fault for fault in checked.faults if fault.startswith(("table ", "the model "))]
-    if checked.plan is None or any(fault.startswith("the model ") for fault in faults):
-        return CheckedLayout(base, None, faults, [])
+    known = {(path, t.name) for t in fresh.tables for path in (t.module, *t.other_paths)}
+    if checked.plan is None or not known.issuperset(shardings):
+        return CheckedLayout(base, None, checked.table_faults, list(_other_paths(keys)))
 
     chosen = {(t.module, t.name): (t, o) for t, o, _ in choices_of(checked.problem, checked.plan)}
     tables = []
@@ -72,7 +82,7 @@ def check_layout(saved: PlanResult, base: Problem, request: Request) -> CheckedL
     plan = tuple(Placement(0, at.ranks) for at in saved.placements)
     by_key = {table.facts.key: table for table in catalog.model.tables}
     findings = [*_other_paths(keys), *other_training(map(by_key.get, shardings), saved)]
-    return CheckedLayout(problem, plan, faults + find_faults(problem, plan), findings)
+    return CheckedLayout(problem, plan, checked.table_faults, findings)
 
 
 def verify_layout(
@@ -81,7 +91,7 @@ def verify_layout(
     """Also rates the layout under the saved goals, and says how much its tables may still grow."""
     now = check_layout(saved, base, request)
     if now.plan is None:
-        return rate_plan(base, None, now.faults).extended(Verdict), now.findings
+        return rate_plan(base, None, now.table_faults).extended(Verdict), now.findings
     twice = with_all_weights(request, lambda weight: meta_copy(weight, times_rows=2))
     doubled, findings = check_layout(saved, base, twice), list(now.findings)
     problem = repriced(
@@ -94,7 +104,7 @@ def verify_layout(
         problem = with_objective(problem, limits=limits)
         name = base.step_model.profile
         findings.append(f"The step is not predicted. For that, give --profile: {name}.")
-    faults = list(dict.fromkeys((*now.faults, *find_faults(problem, now.plan))))
+    faults = now.table_faults + find_faults(problem, now.plan)
     verdict = verdict_of(rate_plan(problem, now.plan, faults), problem, now.plan)
     if now.plan and doubled.plan:
         growth = growth_left(problem, now.plan, doubled.problem, doubled.plan)

@@ -22,7 +22,7 @@ from ilp_planner.costs.devices import Device
 from ilp_planner.planning.layout import check_layout
 from ilp_planner.planning.request import Request
 from ilp_planner.problem.checker import find_faults
-from ilp_planner.problem.data import OTHER_PATHS, Option, Plan, Problem, Table
+from ilp_planner.problem.data import OTHER_PATHS, Option, Plan, Problem, Table, device_tier
 from ilp_planner.problem.errors import NoPlanError
 from ilp_planner.problem.matching import match_tables
 from ilp_planner.problem.priced_for import batch_size_of, has_old_count
@@ -102,20 +102,21 @@ def check_running(
 ) -> tuple[list[str], list[str]]:
     """Returns the plan's faults under today's pooling, optimizer and caches, and any findings.
 
-    The shapes are known to match. Whatever is not given is as the plan's file describes it.
+    The shapes are known to match. Without a module, plain collections stand in for it. Without
+    sharders, only a step's buffers are counted again, and the rest is as it was saved.
     """
     problem, saved_batch = result.problem, batch_size_of(result.problem)
     has_changed = has_old_count(problem) or batch_size not in (None, saved_batch)
     can_stand_in = _counts_steps(result) and all(table.demand for table in problem.tables)
     if not problem.tables or (module is None and not (has_changed and can_stand_in)):
         return [], []
-    module = stand_in_model(problem) if module is None else module
-    sharders = sharders or [*default_sharders(), *stand_in_sharders(problem, torch.device("cpu"))]
-    tables, conditions = find_tables(module, sharders, constraints or {}), problem.conditions
+    model = stand_in_model(problem) if module is None else module
+    pricing = sharders or _sharders_for(result)
+    tables, conditions = find_tables(model, pricing, constraints or {}), problem.conditions
     saved = [(t, option) for t, option, _ in result.choices() if (t.module, t.name) in tables]
     request = Request(
-        module=module,
-        sharders=sharders,
+        module=model,
+        sharders=pricing,
         topology=topology or _topology_of(problem),
         batch_size=batch_size or saved_batch or 1,
         constraints={
@@ -128,14 +129,54 @@ def check_running(
         dense_optimizer=dense_optimizer or (conditions and conditions.dense_optimizer) or None,
         replicas=problem.replicas,
     )
+    base = _on_topology(problem, topology)
     try:
-        layout = check_layout(result, _on_topology(problem, topology), request)
-    except NoPlanError as error:  # A sharder does not offer what the plan has.
-        return [str(error).removeprefix("No plan exists: ").rstrip(".")], []
-    faults = layout.faults
-    if not _counts_steps(result):  # Its own estimators counted its memory, and we cannot.
-        faults = [fault for fault in faults if not fault.startswith("rank ")]
-    return faults, layout.findings
+        layout = check_layout(result, base, request)
+    except NoPlanError:  # The enumerator has no offer, since the constraints allow only the plan's.
+        return ["the sharders do not offer all of its sharding types and kernels"], []
+    if layout.plan is None:
+        return layout.table_faults, []
+    now, has_steps = layout.problem, _counts_steps(result)
+    if not (has_steps and sharders):
+        pairs = zip(now.tables, result.choices(), strict=True)
+        kept = (_as_saved(new, old, option, problem, has_steps) for new, (old, option, _) in pairs)
+        now = replace(now, tables=tuple(kept), ranks=(now if has_steps else base).ranks)
+    faults = layout.table_faults + find_faults(now, layout.plan)
+    return faults, [] if module is None else layout.findings
+
+
+def _sharders_for(result: PlanResult) -> list[Any]:
+    """Returns TorchRec's sharders, made to offer whatever the plan has."""
+    chosen = [option for _, option, _ in result.choices()]
+    types, kernels = sorted({o.sharding_type for o in chosen}), sorted({o.kernel for o in chosen})
+    sharders = [*default_sharders(), *stand_in_sharders(result.problem, torch.device("cpu"))]
+    for sharder in sharders:
+        sharder.sharding_types = lambda *_, **__: types
+        sharder.compute_kernels = lambda *_, **__: kernels
+    return sharders
+
+
+def _as_saved(new: Table, old: Table, option: Option, saved: Problem, has_steps: bool) -> Table:
+    """Returns the table with its saved weights, state and caches, beside today's buffers.
+
+    A sharder's `fused_params` decide those, and a file does not hold them. Today's count is taken
+    where the model declares another optimizer, or an old file's has TorchRec's buffers in it.
+    """
+    (fresh,), field = new.options, f"{device_tier(saved.device)}_bytes"
+    optimizers = (old.demand.optimizer, "EXACT_SGD") if old.demand else ("EXACT_SGD",)
+    is_declared_anew = new.demand and new.demand.optimizer not in optimizers
+    is_old = has_old_count(saved) and option.kernel in ("fused", "dense")
+    if has_steps and (is_declared_anew or is_old):
+        return new
+    # Equal counts spare a step for each shard. Traffic may have split the runs in another way.
+    is_alike = [run.count for run in option.runs] == [run.count for run in fresh.runs]
+    pairs = zip(*(one.runs if is_alike else one.shards() for one in (option, fresh)), strict=True)
+    runs = []
+    for run, now in pairs:
+        size = getattr(run, field) + (now.buffer_bytes - run.buffer_bytes if has_steps else 0)
+        count = run.count if is_alike else 1
+        runs.append(replace(run, count=count, step=None, budget_loads=(), **{field: size}))
+    return replace(new, options=(replace(fresh, runs=tuple(runs)),))
 
 
 def _counts_steps(result: PlanResult) -> bool:

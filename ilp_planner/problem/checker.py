@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ilp_planner.problem.data import TIERS, Plan, Problem, choices_of
+from ilp_planner.problem.goals import LIMIT_SLACK
 from ilp_planner.problem.layouts import layout_fault
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.own_batch import batch_overflows
@@ -13,9 +14,6 @@ from ilp_planner.problem.rules.resolve import bind_rules, cluster_of
 from ilp_planner.problem.settings import limits_of
 from ilp_planner.problem.ties import OptionTies
 from ilp_planner.wording import format_apart, format_list, format_ranks
-
-LIMIT_SLACK = 1e-9
-"""A plan may pass a limit by this share, since the last digits of a sum depend on its order."""
 
 
 def find_faults(problem: Problem, plan: Plan) -> list[str]:

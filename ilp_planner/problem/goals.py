@@ -17,6 +17,9 @@ from ilp_planner.wording import format_bytes, suggest
 if TYPE_CHECKING:
     from ilp_planner.problem.runs import RunColumns
 
+LIMIT_SLACK = 1e-9
+"""A plan may pass a limit by this share, since the last digits of a sum depend on its order."""
+
 
 @dataclass(frozen=True)
 class Term:

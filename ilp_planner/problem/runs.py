@@ -114,7 +114,8 @@ class RunColumns:
         """All of a shard's time in one step."""
         lookups_ms = self.forward_ms + self["bwd_compute_ms"]
         comms_too_ms = lookups_ms + self["fwd_comms_ms"] + self["bwd_comms_ms"]
-        return comms_too_ms + self["prefetch_ms"] + self.input_dist_ms
+        misses_ms = self["miss_ms"] * self._counts_prefetch
+        return comms_too_ms + self["prefetch_ms"] + misses_ms + self.input_dist_ms
 
     @cached_property
     def collectives(self) -> Ints:

@@ -30,8 +30,8 @@ class Objective:
         limits: The most that any goal may be, in milliseconds or bytes.
         input_dist: Also count the time to distribute ids, which TorchRec's total leaves out.
         shard_overhead_ms: A fixed time for each shard, which TorchRec leaves out too.
-        prefetch: Also count the slowest rank's prefetching in `critical_path`, where TorchRec
-            leaves it out. It is turned on along with the default goal, so that no cache is free.
+        prefetch: Also count the time to fetch a prefetched cache's misses, where TorchRec's
+            estimates leave it out. A model's default goal always does, so that no cache is free.
     """
 
     minimize: str = _Unstated(MAX_RANK.name)
@@ -83,9 +83,9 @@ def objective_for(objective: Objective, profile: object) -> Objective:
 
 def objective_for_model(objective: Objective, profile: object) -> Objective:
     """Does the same for a model, whose ranks wait for each other at every collective."""
-    is_taken = CRITICAL_PATH.name in (objective.then or ())
-    if profile is None and not (objective.states_goal or is_taken):
-        objective = replace(objective, minimize=CRITICAL_PATH.name, prefetch=True)
+    if profile is None and not objective.states_goal:
+        goal = MAX_RANK if CRITICAL_PATH.name in (objective.then or ()) else CRITICAL_PATH
+        objective = replace(objective, minimize=goal.name, prefetch=True)
     return objective_for(objective, profile)
 
 
@@ -118,8 +118,8 @@ class SolverOptions:
         gap: Stop once the plan is proved to be within this share of the best.
         seed: The same seed, input and versions give the same plan.
         reproducible: False frees CP-SAT to use every core.
-        work: The most to search for, in counted units of about a second of one core. By default it
-            suits the problem's size.
+        work: How long to search, in counted units of about a second of one core. By default it
+            suits the problem's size. A search that has no plan by then goes on far longer.
     """
 
     gap: float = 0.001

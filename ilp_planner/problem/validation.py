@@ -8,7 +8,8 @@ from ilp_planner.problem.errors import InvalidInputError
 
 
 def require_number(name: str, value: object, low: float = 0, below: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) < below:
+    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not low <= number < below:
         upper = "" if below == math.inf else f" and below {below:g}"
         raise InvalidInputError(
             f"{name} must be a finite number of at least {low:g}{upper}, not {value!r}."

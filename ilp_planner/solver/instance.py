@@ -177,7 +177,7 @@ class Instance:
 
     @property
     def is_a_sum(self) -> bool:
-        """With one term and no charges, it does not matter which collectives a plan uses."""
+        """Whether the goal has several terms or charges, so that the collectives in use matter."""
         return bool(self.terms[self.goal].sum() > 1 or len(self.charges))
 
     def limited_room(self, margin: float) -> Floats:

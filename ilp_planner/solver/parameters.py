@@ -69,6 +69,7 @@ class SolverParameters:
     turn_share: float = 0.04  # Of the default work. It is enough to cool one packing.
     patience: int = 4  # Local search ends after so many failures in a row.
     near: float = 1.04  # A plan or an option within this of the best may still lead to a better.
+    within_reach: float = 1.1  # A descent can mend a packing that costs so many times its aim.
     annealed_gap: float = 0.005  # Annealing stirs up too much to gain less than this.
     knees: tuple[float, ...] = (0.05, 0.3, 2.0)  # `Penalty` explains them. No one suits all.
     weight_growth: float = 1.7  # A penalty's weight rises where no move helps,

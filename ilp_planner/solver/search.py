@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ilp_planner.problem.checker import LIMIT_SLACK, find_faults
+from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import Placement, Plan, Problem
 from ilp_planner.problem.errors import NoPlanError, OutOfTimeError
-from ilp_planner.problem.goals import STEP_TIME, Goal
+from ilp_planner.problem.goals import LIMIT_SLACK, STEP_TIME, Goal
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import PlanResult, make_result, relative_gap
 from ilp_planner.problem.rules.resolve import ResolvedRules, resolve_rules
@@ -148,7 +148,7 @@ class _Solver:
             step = stop.share(0.5)
             if not (stage := self._stage("meeting limits", goal, earlier, plans, step)):
                 break
-            stage.search(0, step, target=limit, most_bound=limit * (1 + LIMIT_SLACK))
+            stage.search(0, step, limit, target=limit)
             _refuse_if_infeasible(stage, limit)
             plans = [*plans, *filter(None, [stage.plan])]
         return plans
@@ -160,11 +160,11 @@ class _Solver:
         limits = limits_of(self.problem.objective)
         limit, bound = limits.pop(goal, math.inf), 0.0
         if stage := self._stage("searching", goal, limits, plans, stop):
-            stage.search(self.gap, stop, most_bound=limit * (1 + LIMIT_SLACK / 2))
+            stage.search(self.gap, stop, limit)
             _refuse_if_infeasible(stage, limit)
             plans, bound = list(filter(None, [stage.plan])), stage.bound
         plans = self._starts(goal, limits_of(self.problem.objective), plans)
-        if stop.deadline.cut_short:
+        if stop.deadline.cut_short or (not plans and stop.deadline.has_passed()):
             plans, bound = self._with_greedy(goal, plans, bound)
         if not plans:
             raise self._out_of_time(stop)
@@ -217,7 +217,7 @@ class _Solver:
             greedy = Greedy(self.problem, self.rules, goal)
             bound = max(bound, greedy.bound())
             if are_poor() and (plan := greedy.plan(self._is_valid)):
-                plans = [*plans, *self._starts(goal, {}, [plan])]
+                plans = [*plans, *self._merged(goal, {}, [plan])]
         return plans, bound
 
     def _with_fewer_collectives(self, plan: Plan, goal: Goal) -> Plan:
@@ -228,9 +228,13 @@ class _Solver:
         return merged if is_taken else plan
 
     def _starts(self, goal: Goal, limits: Limits, plans: Sequence[Plan]) -> list[Plan]:
+        return [plan for plan in self._merged(goal, limits, plans) if self._meets(plan, limits)]
+
+    def _merged(self, goal: Goal, limits: Limits, plans: Sequence[Plan]) -> list[Plan]:
+        """Returns the plans in as few collectives as presolve leaves, where that costs nothing."""
         if task_of(self.problem, self.rules, goal, limits).can_merge_collectives:
-            plans = [merge_collectives(self.problem, plan) for plan in plans]
-        return [plan for plan in plans if self._meets(plan, limits)]
+            return [merge_collectives(self.problem, plan) for plan in plans]
+        return list(plans)
 
     def _is_valid(self, plan: Plan) -> bool:
         return not find_faults(self.problem, plan)

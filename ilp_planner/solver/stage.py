@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from ilp_planner.problem.data import Plan
+from ilp_planner.problem.goals import LIMIT_SLACK
 from ilp_planner.problem.result import check_bound
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.solver.bound.bounder import Bounder
@@ -47,27 +48,40 @@ class Stage:
         self._raise_bound(max(self._relaxation.bound, hardest_table * (1 - ROUNDING)))
 
     def search(
-        self, gap: float, stop: StoppingRule, target: float = 0.0, most_bound: float = math.inf
+        self, gap: float, stop: StoppingRule, limit: float = math.inf, target: float = 0.0
     ) -> None:
-        """Runs until the question is settled, the work or the time is spent, or the gap stalls.
+        """Runs until the goal is settled, the work or the time is spent, or the gap stalls.
 
-        It is settled by a proof of the gap or of infeasibility, by a cost of at most `target`, or
-        by a bound above `most_bound`. The gap does not count while the cost is above that.
+        Args:
+            limit: A plan that costs more is of no use. Until one costs no more, the gap does not
+                count, and the search is settled only by a bound above this.
+            target: A plan of this cost settles it, whatever the gap.
         """
+        cutoff = limit * (1 + 2 * LIMIT_SLACK)
+
+        def has_plan() -> bool:
+            return bool(self.best) and self.cost <= cutoff
 
         def is_settled() -> bool:
-            is_close = self.is_within(gap if self.cost <= most_bound else 0)
-            return self.is_infeasible or is_close or self.cost <= target or self.bound > most_bound
+            if self.is_infeasible or self.bound > limit * (1 + LIMIT_SLACK):
+                return True
+            return has_plan() and (self.is_within(gap) or self.cost <= target)
 
         stall, work = Stall(gap, stop), self._improver.turn_work
         if not is_settled():
             self._find_first_plan(stop)
         while not (is_settled() or stop.is_met()):
-            asked = gap if self.cost <= most_bound else 0
-            if asked and stall.is_reached(self.gap):
+            if has_plan() and stall.is_reached(self.gap):
                 return
-            self._run_round(max(asked, LEAST_GAP), target, min(work, stop.work_left), stop)
+            asked = max(gap, LEAST_GAP) if has_plan() else LEAST_GAP
+            # A proof at exactly the gap could fall short of it by rounding, so a bit more is asked.
+            wanted = self.cost * (1 - asked * 0.999) if has_plan() else self._first_wanted(cutoff)
+            self._run_round(asked, wanted, target, min(work, stop.work_left), stop)
             work = min(work * TUNING.round_growth, stop.work * TUNING.most_round_share)
+
+    def _first_wanted(self, cutoff: float) -> float:
+        """Any plan at all is wanted first, and then one within the limit."""
+        return cutoff if self.best else self._ceiling()
 
     def _find_first_plan(self, stop: StoppingRule) -> None:
         step = stop.share(TUNING.first_plan_share)
@@ -78,16 +92,18 @@ class Stage:
             self._offer(self._improver.pack_first_assignments(self._known(self.bound), step))
         self._on_round(self)
 
-    def _run_round(self, gap: float, target: float, work: float, stop: StoppingRule) -> None:
-        """Each job gets `work`, and the round counts as much as the busier one did."""
+    def _run_round(
+        self, gap: float, wanted: float, target: float, work: float, stop: StoppingRule
+    ) -> None:
+        """Asks whether any plan costs `wanted` or less.
+
+        Each job gets `work`, and the round counts as much as the busier one did.
+        """
         known = self._known(max(target, self.bound / (1 - gap)))
-        # A proof at exactly the gap could fall short of it by rounding, so a bit more is asked.
-        wanted = self.cost * (1 - gap * 0.999) if self.best else known.ceiling
         bounding, improving = (StoppingRule(work, stop.deadline) for _ in range(2))
-        incumbent = self.cost if self.best else None
-        facts = self._relaxation, incumbent, self.bound, wanted, gap
+        cost = self.cost if self.best else None
         jobs = (
-            partial(self._bounder.run, *facts, bounding),
+            partial(self._bounder.run, self._relaxation, cost, self.bound, wanted, gap, bounding),
             partial(self._improver.run, known, improving),
         )
         proof, packing = side_by_side(jobs, stop.deadline)
@@ -95,7 +111,8 @@ class Stage:
         self._offer(packing)
         if proof.plan:
             self._offer(self._improver.packed(self._known(self.bound), proof.plan, stop))
-        self._solutions, self.is_infeasible = proof.solutions, proof.is_refuted and not self.best
+        self._solutions = proof.solutions
+        self.is_infeasible = proof.is_refuted and not self.best
         is_whole = proof.is_refuted and not self.instance.goal.is_time  # Bytes are whole numbers.
         self._raise_bound(math.floor(wanted) + 1 if is_whole else proof.bound)
         self._relax_again(stop)
@@ -111,8 +128,15 @@ class Stage:
             self._raise_bound(self._relaxation.bound)
 
     def _known(self, enough: float) -> RoundStart:
-        found = self.best, self._solutions, self._relaxation, self._bounder.placed
-        return RoundStart(*found, self.bound, enough, self._ceiling())
+        return RoundStart(
+            best=self.best,
+            solutions=self._solutions,
+            relaxation=self._relaxation,
+            placed=self._bounder.placed,
+            bound=self.bound,
+            enough=enough,
+            ceiling=self._ceiling(),
+        )
 
     def _offer(self, packing: Packing | None) -> None:
         if packing and (cost := packing.cost()) < self.cost:
@@ -126,8 +150,7 @@ class Stage:
         worst = instance.most_by_group(instance.sum_by_option(instance.rows) + instance.base)
         loads = (worst * instance.group_sizes[:, None]).sum(0) + instance.charges.amounts.sum(0)
         loads = np.minimum(loads, instance.room.max(1))
-        limit = instance.limits.get(instance.goal, math.inf)
-        return min(instance.value(loads) * 1.001 + ROUNDING, limit)
+        return instance.value(loads) * 1.001 + ROUNDING
 
     def _raise_bound(self, bound: float) -> None:
         """Plans that cost more than the ceiling were not searched, so the bound stops there."""

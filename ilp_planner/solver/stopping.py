@@ -85,14 +85,15 @@ class Deadline:
             self._on_cancel.discard(interrupt)
 
     def error(self, doing: str) -> OutOfTimeError:
-        if self.seconds == math.inf:
+        """Blames the timeout only if that has ended."""
+        if self.seconds == math.inf or not (self.cut_short or self.seconds_left <= 0):
             return OutOfTimeError(
                 f"The work ran out while {doing}. A plan may well exist: raise "
                 "SolverOptions.work (--work)."
             )
         return OutOfTimeError(
             f"Out of time: the budget of timeout_seconds={self.seconds:g} ended while {doing}. "
-            "A plan may well exist: raise timeout_seconds."
+            "A plan may well exist: raise timeout_seconds (--timeout)."
         )
 
 

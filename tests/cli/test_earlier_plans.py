@@ -10,7 +10,7 @@ from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.variations import fixed_reserve_bytes
 from tests.cli.test_commands import CLUSTER, TABLES, data_of, run
 from tests.support.models import GIB
-from tests.support.samples import PEAK_PLAN
+from tests.support.samples import PEAK_PLAN, TABLES
 
 FLAGS = (
     *("--ranks", 4, "--ranks-per-host", 2, "--device", "h100", "--hbm", "64GiB"),
@@ -108,3 +108,12 @@ def test_a_plan_for_other_ranks_is_kept_when_the_output_replaces_it(tmp_path):
         data_of("plan", TABLES, "--ranks", ranks, "--hbm", "80GiB", "-o", tmp_path / "p.json")
     found = {one.name: len(load_plan(one).problem.ranks) for one in tmp_path.iterdir()}
     assert found == {"p.json": 1, "p.replaced-1.json": 2}
+
+
+def test_size_keeps_the_preset_of_a_previous_plan_and_solve_can_promote_a_later_goal(tmp_path):
+    plan, problem = tmp_path / "plan.json", tmp_path / "problem.json"
+    flags = "--device", "h100", "--profile", "auto", "--then", "peak_hbm", "--gap", "5%"
+    data_of("plan", TABLES, "--ranks", 2, *flags, "--output", plan, "--export-problem", problem)
+    sized = data_of("size", TABLES, "--previous", plan, "--ranks", 2, "--work", 0.2)
+    assert (sized["goal"], sized["conditions"]["profile"]) == ("step_time", "h100")
+    assert data_of("solve", problem, "--objective", "peak_hbm")["goal"] == "peak_hbm"

@@ -397,3 +397,26 @@ def test_bad_traffic_in_a_list_is_named(cells, words, tmp_path):
     (path := tmp_path / "t.csv").write_text(f"name,rows,dim,distinct_share,row_skew\na,9,4,{cells}")
     with pytest.raises(InvalidInputError, match=words):
         read_tables(path)
+
+
+def test_a_rate_is_in_bits_or_in_bytes_as_it_is_written():
+    texts = "8Gib/s", "8Kb/s", "8Gbit/s", "8Gbps", "8GBps"
+    assert [parse_rate(text, "") for text in texts] == [2**30, 1000, 10**9, 10**9, 8 * 10**9]
+    with pytest.raises(InvalidInputError, match="in bits or in bytes"):
+        parse_rate("200gb/s", "")
+
+
+@pytest.mark.parametrize("title", ["Rows (M)", "Rows x 1000", "Rows in '000", "Unit: M"])
+def test_a_unit_is_refused_in_a_title_or_a_last_comment(title, tmp_path):
+    table, path = "name,rows,dim\na,40,64\n", tmp_path / "tables.csv"
+    for text in (f"{title}\n{table}", f"{table}# {title}\n"):
+        path.write_text(text)
+        with pytest.raises(InvalidInputError, match="gives a unit"):
+            read_tables(path)
+
+
+def test_a_column_of_ids_is_not_taken_for_text_that_numbers_have_moved_into(tmp_path):
+    path = tmp_path / "tables.csv"
+    path.write_text("name,rows,dim,pooling,owner_id\nuser,1000000,64,3,17\nitem,50000,32,2,21\n")
+    with pytest.warns(PlanningWarning, match="owner_id"):
+        assert [table.pooling for table in read_tables(path)] == [(3,), (2,)]

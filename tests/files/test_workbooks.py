@@ -81,3 +81,18 @@ def test_a_sheet_of_too_many_cells_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("ilp_planner.files.grid.MAX_CELLS", 7)
     with pytest.raises(InvalidInputError, match="over the limit of 7 cells"):
         read(workbook(HEADER, ["a", 9, 8, 1]), tmp_path)
+
+
+def test_a_typed_number_does_not_say_which_decimal_mark_the_text_has(tmp_path):
+    with pytest.raises(InvalidInputError, match="could be 40 or 40000"):
+        read(workbook(HEADER, ["a", 5000, 64, 2.5], ["b", "40.000", 64, 1]), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("value", "shown_as", "rows"),
+    [(40, '0"M"', 4e7), (500, '#,##0"k"', 5e5), (4e7, '0,,"M"', 4e7), (40, '0" rows"_%', 40)],
+)
+def test_a_unit_in_a_cells_format_counts(value, shown_as, rows, tmp_path):
+    book = workbook(HEADER, ["a", value, 8, 1])
+    book.active["B2"].number_format = shown_as
+    assert read(book, tmp_path)[0].rows == rows

@@ -54,3 +54,12 @@ def test_a_sample_of_the_rows_gives_the_miss_rate_of_all():
 def test_a_feature_in_two_tensors_of_a_batch_counts_the_ids_of_both():
     batch = {"positive": batch_of(np.arange(8), 4), "negative": batch_of(np.arange(12) + 50, 4)}
     assert constraints_from_batches(MODEL, [batch])["a"].pooling_factors == [5]
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 12, 16])
+def test_rows_that_go_out_of_use_do_not_look_cacheable(count):
+    """Each batch shares half of its rows with the last. Only the first later batch has hits."""
+    batches = [batch_of(np.arange(2000) + 1000 * n, 100) for n in range(count)]
+    stats = constraints_from_batches(MODEL, batches)["a"].cache_params.stats
+    later = {2: 1, 3: 1, 5: 3, 12: 4, 16: 8}[count]
+    assert stats.expected_miss_rate(0.02) == pytest.approx(1 - 0.5 / later, abs=0.03)

@@ -98,10 +98,13 @@ def test_misses_that_torchrec_leaves_free_cost_their_bytes_over_the_link(cache, 
     assert default.max_rank_ms == stated.max_rank_ms == pytest.approx(stated.objective_ms)
 
 
-def test_a_table_is_split_rather_than_cached_whole_under_prefetching():
+@pytest.mark.parametrize("objective", [None, Objective(then=["critical_path"])])
+def test_a_table_is_split_rather_than_cached_whole_under_prefetching(objective):
     model = Model(ebc=[bag("a", gib_rows(6), 128), bag("b", gib_rows(0.5), 128)])
     limits = {n: only("table_wise", "row_wise", pooling_factors=[20.0]) for n in "ab"}
-    entries, _ = plan_of(model, cluster(4, 4 * GIB), limits, PREFETCHING, batch_size=4096)
+    entries, _ = plan_of(
+        model, cluster(4, 4 * GIB), limits, PREFETCHING, batch_size=4096, objective=objective
+    )
     assert (entries["a"].sharding_type, entries["a"].compute_kernel) == ("row_wise", "fused")
 
 

@@ -21,6 +21,7 @@ from ilp_planner import (
     solve,
 )
 from ilp_planner.problem.data import Placement
+from ilp_planner.problem.errors import OutOfTimeError
 from ilp_planner.problem.result import make_result
 from ilp_planner.problem.variations import first_goal_only, with_objective
 from ilp_planner.solver.bound.bounder import Bounder, Proof
@@ -222,9 +223,9 @@ def test_the_plan_repeats_whichever_thread_is_first(monkeypatch):
 def test_a_timeout_changes_no_work_and_the_options_set_it(monkeypatch):
     works, search = [], Stage.search
 
-    def noting_work(stage, gap, stop, **others):
+    def noting_work(stage, gap, stop, *others):
         works.append(stop.work)
-        search(stage, gap, stop, **others)
+        search(stage, gap, stop, *others)
 
     monkeypatch.setattr(Stage, "search", noting_work)
     given = first_goal_only(problem({"a": [option()]}))
@@ -237,3 +238,24 @@ def test_counting_proves_that_too_many_large_tables_do_not_fit():
     tables = {f"t{n}": [option(ms=1 + n / 100, hbm=510 + n)] for n in range(65)}
     with pytest.raises(NoPlanError):
         solve_with_work(problem(tables, hbm=[1000] * 64), 1)
+
+
+def test_without_a_plan_the_search_does_not_stall(monkeypatch):
+    monkeypatch.setattr(Stage, "_offer", lambda *_: None)
+    monkeypatch.setattr(Improver, "run", lambda _self, _known, stop: stop.count(stop.work))
+    monkeypatch.setattr(Bounder, "run", lambda *_: Proof(0.0))
+    search = Search(StoppingRule(5, Deadline(600, lambda: 0.0)), SolverOptions(gap=0.5))
+    with pytest.raises(OutOfTimeError, match=r"raise SolverOptions\.work"):
+        find_plan(problem({"a": [option()]}, objective=Objective(then=[])), search)
+    assert search.stop.work_done == pytest.approx(5, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("goal", "limit"), [("peak_hbm", 50 * 2**30 - 4000), ("max_rank", 5 - 5e-8)]
+)
+def test_a_limit_just_under_the_optimum_is_proved_out_of_reach(goal, limit):
+    sizes = {"a": 3, "b": 3, "c": 2}
+    tables = {name: [option(ms=n, hbm=n * 10 * 2**30)] for name, n in sizes.items()}
+    given = problem(tables, hbm=[2**37] * 2, objective=Objective(goal, limits={goal: limit}))
+    with pytest.raises(NoPlanError, match=f"{goal} is at least"):
+        solve_with_work(given, 2, SolverOptions())

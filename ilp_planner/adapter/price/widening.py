@@ -41,7 +41,9 @@ def _may_shrink(entry: Entry, offer: ShardingOption, objective: Objective) -> bo
     params = offer.cache_params
     if not entry.table.cache.is_prefetched or objective.minimize == STEP_TIME.name:
         return True
-    is_counted = objective.minimize == (CRITICAL_PATH if objective.prefetch else MAX_RANK).name
+    is_counted = objective.minimize == MAX_RANK.name or (
+        objective.prefetch and objective.minimize == CRITICAL_PATH.name
+    )
     return bool(params and params.stats) and is_counted and objective.tolerance == 0
 
 

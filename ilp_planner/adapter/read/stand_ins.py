@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -40,8 +41,10 @@ def saved_demand(table: Table) -> Demand:
 
 
 def feature_names(table: Table, number: int) -> list[str]:
+    """Each bag that a sample asks of a pooled table is a feature of its own."""
     demand = saved_demand(table)
-    return [f"f{number}_{n}" for n in range(max(1, round(demand.bags / max(1, demand.batch_size))))]
+    count = round(demand.bags / max(1, demand.batch_size)) if demand.bags else demand.features
+    return [f"f{number}_{n}" for n in range(max(1, count))]
 
 
 def tables_by_module(problem: Problem) -> dict[str, list[Table]]:
@@ -95,8 +98,15 @@ def stand_in_sharders(problem: Problem, device: torch.device) -> list[Any]:
 
 def stand_in_model(problem: Problem) -> nn.Module:
     """Returns a model with nothing but a plain collection at each of the problem's paths."""
+
+    def with_own_features(table: Table) -> Table:
+        demand = saved_demand(table)
+        bags = (demand.bags and demand.features * demand.batch_size) or demand.bags
+        return replace(table, demand=replace(demand, bags=bags))
+
     root = nn.Module()
-    for path, tables in tables_by_module(problem).items():
+    for path, saved in tables_by_module(problem).items():
+        tables = list(map(with_own_features, saved))
         if not path:
             return stand_in_collection(tables)
         *parents, name = path.split(".")

@@ -9,11 +9,14 @@ from ilp_planner.solver.bound.branch_and_bound import BranchAndBound
 from ilp_planner.solver.bound.cp_sat import CpSatBound
 from ilp_planner.solver.bound.exhaustive import Exhaustive
 from ilp_planner.solver.bound.relaxation import Relaxation
-from ilp_planner.solver.instance import Instance
+from ilp_planner.solver.instance import LEAST_GAP, Instance
 from ilp_planner.solver.model.run import ModelResult
 from ilp_planner.solver.options import PartialPlan
 from ilp_planner.solver.parameters import TUNING
 from ilp_planner.solver.stopping import StoppingRule
+
+_MOST_OVERRUN = 4
+"""The first LP cannot be cut short, so it waits for a round that is not far shorter than it."""
 
 
 @dataclass(frozen=True)
@@ -66,12 +69,14 @@ class Bounder:
                 return bound
             return self._branch(relaxation, incumbent_cost, bound, wanted, stop)
 
-        cp_sat.bound = exhaustive.bound = bound = branch(bound, stop.share(0.5))
-        if exhaustive.can_gain and incumbent_cost is not None:
+        bound = branch(bound, stop.share(0.5))
+        if exhaustive.can_gain and incumbent_cost and bound < incumbent_cost * (1 - LEAST_GAP):
+            exhaustive.bound = bound
             plan = exhaustive.run(usable_up_to, relaxation, incumbent_cost, stop)
             return Proof(exhaustive.bound, plan=plan)
         if bound >= wanted and incumbent_cost is not None:
             return Proof(bound)
+        cp_sat.bound = bound
         solutions = cp_sat.run(usable_up_to, wanted, gap, stop)
         return Proof(branch(cp_sat.bound, stop), cp_sat.refuted, solutions)
 
@@ -82,7 +87,7 @@ class Bounder:
         instance = self._instance
         if self._branching is None:
             usable = relaxation.usable_up_to(instance, cost)
-            if root_work(instance, usable) * TUNING.most_round_share > stop.work:
+            if root_work(instance, usable) > _MOST_OVERRUN * stop.work:
                 return bound
             self._branching = BranchAndBound(instance, usable, cost, stop)
         gap = 1 - max(bound, self._branching.bound) / cost

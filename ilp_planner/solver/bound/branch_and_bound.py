@@ -89,10 +89,10 @@ class BranchAndBound:
     ) -> None:
         """With a `fill` below 1, it keeps room to spare for packing, and bounds nothing."""
         self._instance, self._ceiling = instance, ceiling
-        self._program = AggregateLp(instance, usable, ceiling, fill)
+        self._lp = AggregateLp(instance, usable, ceiling, fill)
         self._nodes: list[tuple[float, int, _Node]] = []
         self._order = count()
-        self._add(self._program.whole, 0.0, stop)
+        self._add(self._lp.whole, 0.0, stop)
 
     @property
     def bound(self) -> float:
@@ -100,20 +100,20 @@ class BranchAndBound:
 
     def usable_up_to(self, cost: float) -> Mask:
         """Marks the options that some node allows in a plan of this cost, at most the ceiling."""
-        program, most = self._program, cost / self._ceiling * (1 + ROUNDING)
-        takes, found = program.takes, np.zeros(len(program.options), dtype=bool)
+        lp, most = self._lp, cost / self._ceiling * (1 + ROUNDING)
+        takes, found = lp.takes, np.zeros(len(lp.options), dtype=bool)
         for bound, _, node in self._nodes:
             if bound <= most:
                 point, is_taken = node.point, node.subproblem.low[takes] > 0
                 is_cheap = point.bound + point.reduced_costs[takes] <= most if point else True
                 found |= (node.subproblem.high[takes] > 0) & (is_taken | is_cheap)
         usable = np.zeros(len(self._instance.options), dtype=bool)
-        usable[program.options[found]] = True
+        usable[lp.options[found]] = True
         return usable
 
     def grow(self, enough: float, tolerance: float, stop: StoppingRule) -> None:
         """Ends at a bound of `enough`, or when the best solution errs by at most `tolerance`."""
-        most_nodes = _MOST_CELLS / len(self._program.whole.low)
+        most_nodes = _MOST_CELLS / len(self._lp.whole.low)
         while 0 < len(self._nodes) < most_nodes and self.bound < enough and not stop.is_met():
             node = self._nodes[0][2]
             if node.split is None or node.error <= tolerance:
@@ -124,40 +124,38 @@ class BranchAndBound:
 
     def _heights(self, subproblem: Subproblem, values: Floats) -> Floats:
         """A load that is no goal's term may be as high as its capacity allows."""
-        instance, program = self._instance, self._program
-        free = instance.room.max(axis=1) / program.unit - self._bases(values)
+        instance, lp = self._instance, self._lp
+        free = instance.room.max(axis=1) / lp.unit - self._bases(values)
         is_term = [load.goal is not None for load in instance.loads]
-        return np.where(
-            is_term, values[program.heights], np.minimum(free, subproblem.high[program.heights])
-        )
+        return np.where(is_term, values[lp.heights], np.minimum(free, subproblem.high[lp.heights]))
 
     def best_assignment(self) -> Assignment | None:
-        instance, program = self._instance, self._program
+        instance, lp = self._instance, self._lp
         solved = [node for *_, node in self._nodes if node.point]
         if not solved:
             return None
         node = min(solved, key=lambda one: one.estimate)
         assert node.point
         counts, reduced = np.zeros(len(instance.options)), np.full(len(instance.options), np.inf)
-        counts[program.options] = node.point.values[program.takes]
+        counts[lp.options] = node.point.values[lp.takes]
         counts[counts < _NOTHING] = 0
-        is_open = node.subproblem.high[program.takes] > 0
-        reduced[program.options[is_open]] = node.point.reduced_costs[program.takes][is_open]
+        is_open = node.subproblem.high[lp.takes] > 0
+        reduced[lp.options[is_open]] = node.point.reduced_costs[lp.takes][is_open]
         reduced_costs = (
             reduced - instance.least_by_group(reduced)[instance.option_groups]
         ) * self._ceiling
         values = node.point.values
         heights = np.maximum(
-            node.subproblem.low[program.heights],
-            (program.mean * values[program.takes, None]).sum(axis=0),
+            node.subproblem.low[lp.heights],
+            (lp.mean * values[lp.takes, None]).sum(axis=0),
         )
-        peaks = (self._bases(values) + heights) * program.unit
+        peaks = (self._bases(values) + heights) * lp.unit
         return Assignment(counts, reduced_costs, peaks, node.estimate * self._ceiling)
 
     def _add(self, subproblem: Subproblem, bound: float, stop: StoppingRule) -> None:
-        if self._program.is_empty(subproblem):
+        if self._lp.is_empty(subproblem):
             return
-        point = self._program.solve(subproblem, stop)
+        point = self._lp.solve(subproblem, stop)
         bound = max(bound, point.bound if point else 0.0)
         if bound <= 1:
             splits = list(self._splits(subproblem, point.values)) if point else []
@@ -168,8 +166,8 @@ class BranchAndBound:
             heapq.heappush(self._nodes, (bound, -next(self._order), node))
 
     def _bases(self, values: Floats) -> Floats:
-        used = np.flatnonzero(values[: self._program.pays.stop])
-        return (self._program.base[used] * values[used, None]).sum(axis=0)
+        used = np.flatnonzero(values[: self._lp.pays.stop])
+        return (self._lp.base[used] * values[used, None]).sum(axis=0)
 
     def _splits(self, subproblem: Subproblem, values: Floats) -> Iterator[_Branch]:
         yield from self._by_height(subproblem, values)
@@ -178,12 +176,12 @@ class BranchAndBound:
 
     def _by_height(self, subproblem: Subproblem, values: Floats) -> Iterator[_Branch]:
         """Yields, for each load, the pieces that are the furthest from fitting under its height."""
-        instance, program = self._instance, self._program
-        runs = np.flatnonzero(values[program.run_owners] > _NOTHING)
-        shares = values[program.run_owners[runs]] * program.run_counts[runs] / instance.world
+        instance, lp = self._instance, self._lp
+        runs = np.flatnonzero(values[lp.run_owners] > _NOTHING)
+        shares = values[lp.run_owners[runs]] * lp.run_counts[runs] / instance.world
         heights, is_minimised = self._heights(subproblem, values), instance.terms[instance.goal] > 0
-        for d in program.stacked:
-            variable, pieces = program.heights.start + d, program.run_sizes[runs, d]
+        for d in lp.stacked:
+            variable, pieces = lp.heights.start + d, lp.run_sizes[runs, d]
             height = heights[d]
             is_large = pieces * TUNING.counted_pieces > max(height, 0)
             if not is_large.any():
@@ -202,38 +200,38 @@ class BranchAndBound:
                 )
 
     def _by_charge(self, subproblem: Subproblem, values: Floats) -> Iterator[_Branch]:
-        instance, program = self._instance, self._program
+        instance, lp = self._instance, self._lp
         if not len(instance.charges):
             return
         taken = np.zeros(len(instance.options), dtype=bool)
-        taken[program.options] = values[program.takes] > _NOTHING
-        unpaid = instance.charges.among(taken) & (subproblem.low[program.pays] == 0)
+        taken[lp.options] = values[lp.takes] > _NOTHING
+        unpaid = instance.charges.among(taken) & (subproblem.low[lp.pays] == 0)
         for c in np.flatnonzero(unpaid).tolist():
-            amount = program.base[program.pays.start + c].max()
-            yield _Branch(amount * np.sqrt(amount), amount, program.pays.start + c, 1, gain=amount)
+            amount = lp.base[lp.pays.start + c].max()
+            yield _Branch(amount * np.sqrt(amount), amount, lp.pays.start + c, 1, gain=amount)
 
     def _by_option(self, values: Floats) -> Iterator[_Branch]:
         """Yields the option whose fraction of a table stands for the most load."""
-        program, takes = self._program, values[self._program.takes]
+        lp, takes = self._lp, values[self._lp.takes]
         fraction = np.abs(takes - np.rint(takes))
         split = np.flatnonzero(fraction > _NOTHING)
-        loads = (program.base[split] + program.mean[split]).max(axis=1) * fraction[split]
+        loads = (lp.base[split] + lp.mean[split]).max(axis=1) * fraction[split]
         if len(split) and (load := loads.max()) > _NOTHING:
             variable = int(split[loads.argmax()])
             score = load * np.sqrt(load) / 3  # One table moves the bound less than a height.
             yield _Branch(score, load, variable, np.ceil(takes[variable]))
 
     def _halves(self, subproblem: Subproblem, split: _Branch) -> tuple[Subproblem, Subproblem]:
-        program, variable = self._program, split.variable
+        lp, variable = self._lp, split.variable
         low, high, most = subproblem.low.copy(), subproblem.high.copy(), subproblem.most
         low[variable], high[variable] = split.at, split.at - 1
-        if variable >= program.heights.start:
-            d, held = variable - program.heights.start, round(split.at / split.size)
+        if variable >= lp.heights.start:
+            d, held = variable - lp.heights.start, round(split.at / split.size)
             low[variable] = split.at * (1 - ROUNDING)
             high[variable] = min(subproblem.high[variable], split.at)
-            high[program.takes][program.largest[:, d] >= low[variable]] = 0
+            high[lp.takes][lp.largest[:, d] >= low[variable]] = 0
             most = {**most, (d, split.size): held - 1} if held > 1 else most
-        elif variable >= program.pays.start:
-            having = self._instance.charges.options_with(variable - program.pays.start)
-            high[program.takes][np.isin(program.options, having)] = 0
+        elif variable >= lp.pays.start:
+            having = self._instance.charges.options_with(variable - lp.pays.start)
+            high[lp.takes][np.isin(lp.options, having)] = 0
         return replace(subproblem, low=low), Subproblem(subproblem.low, high, most)

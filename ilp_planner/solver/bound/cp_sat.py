@@ -15,6 +15,11 @@ from ilp_planner.solver.options import GroupOption
 from ilp_planner.solver.parameters import TUNING
 from ilp_planner.solver.stopping import StoppingRule
 
+_LEAST_REACH = 0.1
+"""A cutoff that is nearer to the bound would prove too little, so the whole gap is tried again."""
+_SPARE_SHARE = 0.1
+"""One step places options beyond the chosen ones only within this share of the spare variables."""
+
 
 class CpSatBound:
     """Starts with no option placed, and after each solve places the largest that were chosen.
@@ -58,8 +63,8 @@ class CpSatBound:
             if 2 * building_work(instance, int(usable.sum())) > stop.work_left:
                 break  # Building the model would leave too little for solving it.
             scope = ModelScope(usable, self.placed, most, self._resolution, self._even_rows)
-            how = gap / 4, self._rng.randrange(SEEDS), self._workers
-            found = solve_model(instance, scope, stop, *how)
+            seed = self._rng.randrange(SEEDS)
+            found = solve_model(instance, scope, stop, gap / 4, seed, self._workers)
             self.bound = max(self.bound, found.bound)
             if found.solution:
                 solutions.append(found)
@@ -69,7 +74,7 @@ class CpSatBound:
             elif found.finished:
                 self._is_stuck = not self._place_more(found, usable, wanted) and not self._refine()
             elif not (found.solution and self._place_more(found, usable, wanted)):
-                self._reach = self._reach / 2 if self._reach > TUNING.progress else 1.0
+                self._reach = self._reach / 2 if self._reach > _LEAST_REACH else 1.0
         return solutions
 
     def _place_more(self, found: ModelResult, usable: Mask, wanted: float) -> bool:
@@ -85,7 +90,7 @@ class CpSatBound:
             return False
         more = unplaced & (2 * size >= size[chosen & unplaced].max())
         spare = TUNING.most_variables - self._variables[usable & self.placed].sum()
-        if self._variables[more].sum() > spare * TUNING.progress:  # Then only the chosen ones.
+        if self._variables[more].sum() > spare * _SPARE_SHARE:  # Then only the chosen ones.
             options = np.flatnonzero(more & chosen)
             options = options[np.argsort(-size[options], kind="stable")]
             more = np.zeros_like(more)

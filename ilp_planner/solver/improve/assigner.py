@@ -22,6 +22,8 @@ from ilp_planner.solver.stopping import StoppingRule
 
 _LEAST_WORK, _ROOT_SOLVES = 0.04, 10
 """An assignment need not be optimal, so its branch and bound gets the work of only a few solves."""
+_TOLERANCE = 0.015
+"""Packing errs by more than this share of a load, so a smaller violation is not branched on."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Assigner:
             return None
         step = stop.step(_LEAST_WORK + _ROOT_SOLVES * root)
         branching = BranchAndBound(instance, usable, ceiling, step, fill)
-        branching.grow(ceiling, 1 - TUNING.fills[2], step)
+        branching.grow(ceiling, _TOLERANCE, step)
         if (assignment := branching.best_assignment()) is None:
             return None
         rounded = round_counts(instance, assignment.counts, assignment.reduced_costs)

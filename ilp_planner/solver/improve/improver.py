@@ -72,7 +72,7 @@ class Improver:
                 local.improve(packing, np.inf, step, aim)
             if local.best or known.best or stop.is_met():
                 return local.best
-            aim *= 1 + TUNING.progress
+            aim *= TUNING.within_reach
         return None
 
     def _least_aim(

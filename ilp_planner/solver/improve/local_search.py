@@ -98,9 +98,9 @@ class LocalSearch:
         free = self._annealer.free_tables(packing)
         if not free or (self.best and self.cost <= near):
             return self._aim_ever_lower(packing, enough, stop, aim)
-        is_bound = free < len(packing.option) or bool(self._instance.limits)
-        is_close = aim is not None and packing.cost() < aim * (1 + TUNING.progress)
-        step = stop.share(0.5 if is_bound or is_close else 0)
+        is_restricted = free < len(packing.option) or bool(self._instance.limits)
+        is_close = aim is not None and packing.cost() < aim * TUNING.within_reach
+        step = stop.share(0.5 if is_restricted or is_close else 0)
         own_best = self._aim_ever_lower(packing, enough, step, aim)
         if self.best and self.cost <= near:
             return own_best

@@ -1,7 +1,7 @@
 """Moves a cached table into HBM where its cache gains nothing.
 
-Under the prefetch pipeline, TorchRec prices a cache's lookups as those in HBM. The search then has
-no reason to prefer either, though a cache's misses take real time.
+Under the prefetch pipeline, TorchRec prices a cache's lookups as those in HBM. A goal counts its
+misses at most on the slowest rank, so elsewhere the search has no reason to prefer either.
 """
 
 from collections.abc import Callable
