@@ -8,7 +8,7 @@ from ilp_planner import Goals, Setup, load_plan, save_plan, solve
 from ilp_planner.commands.parsing import parse_flags
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.variations import fixed_reserve_bytes
-from tests.cli.test_commands import CLUSTER, TABLES, data_of, run
+from tests.cli.test_commands import CLUSTER, data_of, run
 from tests.support.models import GIB
 from tests.support.samples import PEAK_PLAN, TABLES
 
