@@ -34,7 +34,7 @@ class WorkRates:
 class SolverParameters:
     # The default work. Larger problems are easier to balance, so it grows slowly with the tables.
     base_work: float = 1.0
-    work_per_root_table: float = 0.35
+    work_per_root_table: float = 0.28
     work_per_rank: float = 0.012
     retry_growth: int = 64  # With no plan and no proof of none, any plan is worth a long wait.
 
