@@ -17,6 +17,7 @@ from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingC
 from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.read.kernels import kernel_arguments
 from ilp_planner.adapter.read.model import Model, ModelTable
+from ilp_planner.adapter.read.tables import TableKey
 from ilp_planner.adapter.training import change_of_training
 from ilp_planner.problem.data import Option, Problem
 from ilp_planner.problem.priced_for import declares_sgd
@@ -271,11 +272,14 @@ def _shared_risks(model: Model, options: Iterable[Sequence[Option]]) -> dict[str
     return names
 
 
-def other_training(tables: Iterable[ModelTable | None], saved: PlanResult) -> Iterator[str]:
-    """Finds a saved plan that changes the training of optimizers which it was not made for."""
-    names = defaultdict(list)
-    for table, (old, option, _) in zip(tables, saved.choices(), strict=True):
-        if table and (change := change_of_training(table, option)):
+def other_training(model: Model, keys: Iterable[TableKey], saved: PlanResult) -> Iterator[str]:
+    """Finds a saved plan that changes the training of optimizers which it was not made for.
+
+    `keys` says where the model has each of the saved tables.
+    """
+    tables, names = {table.facts.key: table for table in model.tables}, defaultdict(list)
+    for key, (old, option, _) in zip(keys, saved.choices(), strict=True):
+        if (table := tables.get(key)) and (change := change_of_training(table, option)):
             planned_for = old.demand.optimizer if old.demand else None
             is_assumed = planned_for == "EXACT_SGD" and not declares_sgd(saved.problem)
             if is_assumed or planned_for != table.optimizer.name:

@@ -22,7 +22,7 @@ def unsynchronised_optimizers(model: Model) -> str | None:
 def failures_in_sync(model: Model) -> Iterator[str]:
     """What `sync()` fails on, it fails on with one group too."""
     if fault := unsynchronised_optimizers(model):
-        yield (fault)
+        yield fault
     if names := [t.facts.full_name for t in model.tables if runtime.fails_in_sync(t.facts)]:
         yield (
             f"DMPCollection.sync() raises on the managed collision of {format_list(names)}, so all "

@@ -7,7 +7,7 @@ from importlib import resources
 from ilp_planner.analysis.solving import solve
 from ilp_planner.commands.compare import compare_planners
 from ilp_planner.commands.parsing import read_flags
-from ilp_planner.commands.settings import Goals, Setup
+from ilp_planner.commands.settings import DEFAULT_GOALS, Goals, Setup
 from ilp_planner.commands.workload import load_workload, reporting_any_failure
 from ilp_planner.describe.assumptions import assumption_rows
 from ilp_planner.files.saved import load_problem
@@ -18,7 +18,6 @@ from ilp_planner.problem.result import cost_and_bound
 from ilp_planner.solver.progress import ProgressCallback
 
 _DATA = resources.files("ilp_planner.commands") / "data"
-_GOALS = Goals()
 _SKEWED = "album_id", "artist_id"
 DLRM_V2_CLUSTERS = {
     "dlrm_8x80": Setup(ranks=8, hbm="80GiB", batch_size=8192, optimizer="adagrad"),
@@ -58,13 +57,15 @@ def demo(
         name: compare_planners(
             _bundled("dlrm_v2.csv"),
             replace(setup, profile=profile),
-            _GOALS,
+            DEFAULT_GOALS,
             on_progress=on_progress,
         )
         for name, setup in DLRM_V2_CLUSTERS.items()
     }
     for name, setup in DLRM_V4_CLUSTERS.items():
-        found[name] = compare_on_dlrm_v4(replace(setup, profile=profile), _GOALS, on_progress)
+        found[name] = compare_on_dlrm_v4(
+            replace(setup, profile=profile), DEFAULT_GOALS, on_progress
+        )
     return found
 
 

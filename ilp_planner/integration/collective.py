@@ -65,7 +65,7 @@ def _survives(value: Any, like: object = None) -> bool:
     return False
 
 
-class _Recipe:
+class _Rebuilder:
     """Is unpickled as an error, without a call to that error's constructor."""
 
     def __init__(self, kind: type, args: tuple[Any, ...], fields: dict[str, Any]) -> None:
@@ -85,8 +85,8 @@ def _sendable(error: BaseException | None) -> Any:
         return error
     fields = {name: value for name, value in vars(error).items() if _survives(value)}
     kinds = (kind for kind in type(error).__mro__ if issubclass(kind, BaseException))
-    recipes = (_Recipe(k, args, fields) for k in kinds for args in (error.args, (str(error),)))
-    return next(recipe for recipe in recipes if _survives(recipe, error))
+    tries = (_Rebuilder(k, args, fields) for k in kinds for args in (error.args, (str(error),)))
+    return next(one for one in tries if _survives(one, error))
 
 
 def _packed(error: PlannerError, cause: BaseException | None) -> bytes:

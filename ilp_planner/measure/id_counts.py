@@ -31,6 +31,13 @@ def hashed(ids: Ints) -> np.ndarray:
     return mixed
 
 
+def least_hashes(kept: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Returns the least of both in order, which are a fair sample of all that were seen."""
+    if len(kept) == TUNING.kept_hashes:
+        new = new[new < kept[-1]]
+    return np.union1d(kept, new)[: TUNING.kept_hashes].copy()
+
+
 class _Union:
     """Follows the distinct ids of all batches so far, by the least of their hashes."""
 
@@ -45,10 +52,7 @@ class _Union:
         if (mark := hash(ids.tobytes())) in self._seen or len(self._seen) >= TUNING.most_joined:
             return
         self._seen.add(mark)
-        hashes = hashed(distinct)
-        if len(self._least) == TUNING.kept_hashes:
-            hashes = hashes[hashes < self._least[-1]]
-        self._least = np.union1d(self._least, hashes)[: TUNING.kept_hashes].copy()
+        self._least = least_hashes(self._least, hashed(distinct))
         self._samples, self._ids = self._samples + samples, self._ids + len(ids)
         if len(self._seen) > 1 and len(self._seen).bit_count() == 1:
             self._shares[self._samples] = self._share()

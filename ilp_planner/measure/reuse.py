@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torchrec.distributed.planner.shard_estimators import EmbeddingOffloadStats
 
-from ilp_planner.measure.id_counts import hashed
+from ilp_planner.measure.id_counts import hashed, least_hashes
 from ilp_planner.measure.parameters import TUNING
 from ilp_planner.problem.arrays import Ints
 
@@ -15,7 +15,7 @@ _BINS = 1000
 
 
 class _Sample:
-    """The rows with the least hashes, which are a fair sample of all that were seen.
+    """The rows with the least hashes.
 
     Attributes:
         counts: [span, row] In how many batches of each of three spans of time the row was.
@@ -31,7 +31,7 @@ class _Sample:
 
     def add(self, rows: Ints, span: int) -> None:
         new = hashed(rows)
-        hashes = np.union1d(self.hashes, new)[: TUNING.kept_hashes].copy()
+        hashes = least_hashes(self.hashes, new)
         counts, kept = np.zeros((3, len(hashes)), np.int32), np.isin(self.hashes, hashes)
         counts[:, np.searchsorted(hashes, self.hashes[kept])] = self.counts[:, kept]
         counts[span] += np.isin(hashes, new)

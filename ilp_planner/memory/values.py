@@ -47,12 +47,12 @@ class UnknownNumber(float):
 
 
 @dataclass(eq=False)
-class _Origin:
+class _Recipe:
     """Makes one state of a storage, as bytes, from the `parts` that it needs."""
 
     size: int
-    parts: Sequence["_Origin"]
-    make: Callable[[dict["_Origin", torch.Tensor]], torch.Tensor]
+    parts: Sequence["_Recipe"]
+    make: Callable[[dict["_Recipe", torch.Tensor]], torch.Tensor]
     kept: torch.Tensor | None = None
 
 
@@ -60,7 +60,7 @@ class _Origin:
 class _View:
     """A tensor, as a view of one state of its storage."""
 
-    recipe: _Origin
+    recipe: _Recipe
     dtype: torch.dtype
     layout: tuple[Any, Any, Any]
 
@@ -68,7 +68,7 @@ class _View:
         return torch.empty(0, dtype=self.dtype).set_(storage.untyped_storage(), *self.layout)
 
 
-def _view(recipe: _Origin, tensor: torch.Tensor) -> _View:
+def _view(recipe: _Recipe, tensor: torch.Tensor) -> _View:
     return _View(recipe, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
 
 
@@ -90,24 +90,24 @@ class Values:
     """The recipes of one trace's storages. A storage that has none is not known."""
 
     def __init__(self) -> None:
-        self._recipes: dict[int, _Origin] = {}
+        self._recipes: dict[int, _Recipe] = {}
         self._seeds = 0
 
     def give(self, fake: torch.Tensor, make: Callable[[], torch.Tensor]) -> None:
         """Says how to get the value of a fake tensor that has its storage to itself."""
         self._define(fake, (), lambda _: make())
 
-    def _define(self, fake: torch.Tensor, parts: Sequence[_Origin], make: Any) -> None:
-        def filled(made: dict[_Origin, torch.Tensor]) -> torch.Tensor:
+    def _define(self, fake: torch.Tensor, parts: Sequence[_Recipe], make: Any) -> None:
+        def filled(made: dict[_Recipe, torch.Tensor]) -> torch.Tensor:
             storage = torch.zeros(size, dtype=torch.uint8)
             view.of(storage).copy_(make(made))
             return storage
 
         size = fake.untyped_storage().nbytes()
-        view = _view(_Origin(size, parts, filled), fake)
+        view = _view(_Recipe(size, parts, filled), fake)
         self._set(fake, view.recipe)
 
-    def _set(self, fake: torch.Tensor, recipe: _Origin) -> None:
+    def _set(self, fake: torch.Tensor, recipe: _Recipe) -> None:
         if (key := _key(fake)) not in self._recipes:
             weakref.finalize(fake.untyped_storage(), self._recipes.pop, key, None)
         self._recipes[key] = recipe
@@ -122,7 +122,7 @@ class Values:
             return _view(self._recipes[_key(tensor)], tensor)
         with no_dispatch():
             real = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        return _view(_Origin(real.nbytes, (), lambda _: real), real)
+        return _view(_Recipe(real.nbytes, (), lambda _: real), real)
 
     def record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         """Notes how an operation that has just run on fake tensors would be run on real ones."""
@@ -146,7 +146,7 @@ class Values:
         self._seeds += 1
         seed, is_empty = self._seeds, "empty" in func.__name__
 
-        def run(made: dict[_Origin, torch.Tensor]) -> tuple[Any, dict[_Origin, torch.Tensor]]:
+        def run(made: dict[_Recipe, torch.Tensor]) -> tuple[Any, dict[_Recipe, torch.Tensor]]:
             made = {**made, **{recipe: made[recipe].clone() for recipe in changed}}
             real = tree_map_only(_View, lambda view: view.of(made[view.recipe]), call)
             with torch.random.fork_rng([]):
@@ -157,7 +157,7 @@ class Values:
         for position, tensor in outputs:
             self._define(tensor, parts, lambda made, n=position: run(made)[0][n])
         for tensor, before in zip(written, changed, strict=True):
-            after = _Origin(before.size, parts, lambda made, r=before: run(made)[1][r])  # type: ignore[misc]
+            after = _Recipe(before.size, parts, lambda made, r=before: run(made)[1][r])  # type: ignore[misc]
             self._set(tensor, after)
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -175,9 +175,9 @@ class Values:
             return real.numpy()
 
 
-def _evaluate(wanted: _Origin) -> torch.Tensor:
+def _evaluate(wanted: _Recipe) -> torch.Tensor:
     """It has its own stack, since a loop in a model can make a very long chain of recipes."""
-    made: dict[_Origin, torch.Tensor] = {}
+    made: dict[_Recipe, torch.Tensor] = {}
     stack = [wanted]
     while stack:
         recipe = stack[-1]

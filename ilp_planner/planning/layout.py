@@ -80,8 +80,7 @@ def check_layout(saved: PlanResult, base: Problem, request: Request) -> CheckedL
         conditions=fresh.conditions and replace(fresh.conditions, recomputed=recomputed_in(base)),
     )
     plan = tuple(Placement(0, at.ranks) for at in saved.placements)
-    by_key = {table.facts.key: table for table in catalog.model.tables}
-    findings = [*_other_paths(keys), *other_training(map(by_key.get, shardings), saved)]
+    findings = [*_other_paths(keys), *other_training(catalog.model, shardings, saved)]
     return CheckedLayout(problem, plan, checked.table_faults, findings)
 
 

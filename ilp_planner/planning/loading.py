@@ -106,8 +106,9 @@ def check_running(
     sharders, only a step's buffers are counted again, and the rest is as it was saved.
     """
     problem, saved_batch = result.problem, batch_size_of(result.problem)
-    has_changed = has_old_count(problem) or batch_size not in (None, saved_batch)
-    can_stand_in = _counts_steps(result) and all(table.demand for table in problem.tables)
+    is_old, has_steps = has_old_count(problem), _counts_steps(result)
+    has_changed = is_old or batch_size not in (None, saved_batch)
+    can_stand_in = has_steps and all(table.demand for table in problem.tables)
     if not problem.tables or (module is None and not (has_changed and can_stand_in)):
         return [], []
     model = stand_in_model(problem) if module is None else module
@@ -136,10 +137,13 @@ def check_running(
         return ["the sharders do not offer all of its sharding types and kernels"], []
     if layout.plan is None:
         return layout.table_faults, []
-    now, has_steps = layout.problem, _counts_steps(result)
+    now = layout.problem
     if not (has_steps and sharders):
         pairs = zip(now.tables, result.choices(), strict=True)
-        kept = (_as_saved(new, old, option, problem, has_steps) for new, (old, option, _) in pairs)
+        kept = (
+            _as_saved(new, old, option, problem.device, has_steps, is_old)
+            for new, (old, option, _) in pairs
+        )
         now = replace(now, tables=tuple(kept), ranks=(now if has_steps else base).ranks)
     faults = layout.table_faults + find_faults(now, layout.plan)
     return faults, [] if module is None else layout.findings
@@ -156,17 +160,19 @@ def _sharders_for(result: PlanResult) -> list[Any]:
     return sharders
 
 
-def _as_saved(new: Table, old: Table, option: Option, saved: Problem, has_steps: bool) -> Table:
+def _as_saved(
+    new: Table, old: Table, option: Option, device: str, has_steps: bool, is_old: bool
+) -> Table:
     """Returns the table with its saved weights, state and caches, beside today's buffers.
 
     A sharder's `fused_params` decide those, and a file does not hold them. Today's count is taken
     where the model declares another optimizer, or an old file's has TorchRec's buffers in it.
     """
-    (fresh,), field = new.options, f"{device_tier(saved.device)}_bytes"
+    (fresh,), field = new.options, f"{device_tier(device)}_bytes"
     optimizers = (old.demand.optimizer, "EXACT_SGD") if old.demand else ("EXACT_SGD",)
     is_declared_anew = new.demand and new.demand.optimizer not in optimizers
-    is_old = has_old_count(saved) and option.kernel in ("fused", "dense")
-    if has_steps and (is_declared_anew or is_old):
+    has_stock_buffers = is_old and option.kernel in ("fused", "dense")
+    if has_steps and (is_declared_anew or has_stock_buffers):
         return new
     # Equal counts spare a step for each shard. Traffic may have split the runs in another way.
     is_alike = [run.count for run in option.runs] == [run.count for run in fresh.runs]

@@ -54,8 +54,7 @@ def resume(
         if not (faults := checked.faults):
             solution, findings = _reuse(saved, checked, problem, search)
             if isinstance(saved.plan, PlanResult):
-                tables = {table.facts.key: table for table in catalog.model.tables}
-                findings += other_training(map(tables.get, shardings), saved.plan)
+                findings += other_training(catalog.model, shardings, saved.plan)
             return Solved(request, catalog, solution, True, tuple(findings))
     logger.warning(
         "Planning again from the plan in %s, which no longer fits: %s.",

@@ -88,7 +88,7 @@ def run_stock(request: Request, timeout_seconds: float | None, **arguments: Any)
 def rate_stock(
     run: StockRun, request: Request, catalog: Catalog, ours: PlanResult | None = None
 ) -> Rating:
-    """Prices stock's plan as ours are checked. If our bound covers it, it is held against that."""
+    """Prices stock's plan as ours are priced. If our bound covers it, it is held against that."""
     rating = Rating(outcome="unrated", faults=(run.error,))
     if run.plan is not None:
         problem = ours.problem if ours else problem_of(request, catalog)

@@ -144,9 +144,9 @@ def stray_constraints(
     names = dict.fromkeys(name for _, name in tables)
     unused = _unused(constraints, (table.names for table in tables.values()))
     for name in unused[:10]:
-        yield (f"The constraint under {name!r} matches no table. {suggest(str(name), names)}")
+        yield f"The constraint under {name!r} matches no table. {suggest(str(name), names)}"
     if unused[10:]:
-        yield (f"More constraints match no table: {format_list(unused[10:])}.")
+        yield f"More constraints match no table: {format_list(unused[10:])}."
 
 
 def default_pooling(tables: Mapping[TableKey, TableFacts]) -> Iterator[str]:

@@ -32,10 +32,7 @@ _CALL_WORK = 0.02
 
 
 class Annealer:
-    """Improves packings by simulated annealing.
-
-    It keeps nothing between runs, so two threads may use it at once.
-    """
+    """Improves packings by simulated annealing. It keeps nothing between runs."""
 
     def __init__(self, instance: Instance) -> None:
         self._instance, self._library = instance, library()
