@@ -1,5 +1,7 @@
 """Builds a case's module, its sharder, its unsharded twin and its batches."""
 
+import pkgutil
+
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
@@ -24,7 +26,6 @@ from torchrec.distributed import (
     itep_embeddingbag,
     mc_embedding,
     mc_embeddingbag,
-    pec_embedding,
     quant_embedding,
     quant_embeddingbag,
 )
@@ -40,7 +41,6 @@ from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerColle
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.itep_modules import GenericITEPModule
-from torchrec.modules.pec_embedding_modules import PECEmbeddingCollection
 from torchrec.quant.embedding_modules import (
     QuantManagedCollisionEmbeddingBagCollection,
     QuantManagedCollisionEmbeddingCollection,
@@ -177,7 +177,7 @@ def build(case, device):
         sizes = {t.name: t.num_embeddings * 2 for t in tables}
         module = kinds[is_sequence](module, GenericITEPModule(sizes, enable_pruning=False))
     elif case.module == "prioritized":
-        module = PECEmbeddingCollection(module)
+        module = _from_1_8("modules.pec_embedding_modules.PECEmbeddingCollection")(module)
     return nn.ModuleDict({"sparse": module})
 
 
@@ -200,7 +200,9 @@ def sharder(case):
         ),
         "pruned_bags": lambda: itep_embeddingbag.ITEPEmbeddingBagCollectionSharder(bags),
         "pruned_sequences": lambda: itep_embeddingbag.ITEPEmbeddingCollectionSharder(sequences),
-        "prioritized": lambda: pec_embedding.PECEmbeddingCollectionSharder(fused_params=params),
+        "prioritized": lambda: _from_1_8("distributed.pec_embedding.PECEmbeddingCollectionSharder")(
+            fused_params=params
+        ),
         "tower": lambda: embedding_tower_sharding.EmbeddingTowerSharder(params),
         "towers": lambda: embedding_tower_sharding.EmbeddingTowerCollectionSharder(params),
         "torch_bag": lambda: embeddingbag.EmbeddingBagSharder(params),
@@ -260,3 +262,8 @@ def in_full(features):
     lengths = torch.tensor([len(ids) for ids, _ in bags])
     is_weighted = features.weights_or_none() is not None
     return KeyedJaggedTensor(features.keys(), values, weights if is_weighted else None, lengths)
+
+
+def _from_1_8(name):
+    """Imports it only for the case that needs it, so that the others run on earlier releases."""
+    return pkgutil.resolve_name(f"torchrec.{name}")
