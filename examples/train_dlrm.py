@@ -1,8 +1,9 @@
-"""Trains TorchRec's DLRM for a few steps with our plan, on NCCL if there are GPUs, or else gloo.
+"""Trains TorchRec's DLRM for a few steps, on NCCL if there are GPUs, or else on gloo.
 
-torchrun --nproc-per-node 2 examples/train_dlrm.py
+torchrun --nproc-per-node 2 examples/train_dlrm.py --folder runs/dlrm
 """
 
+import argparse
 import os
 
 import torch
@@ -10,11 +11,12 @@ import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.datasets.random import RandomRecDataset
-from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed import TrainPipelineSparseDist
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from ilp_planner import ILPShardingPlanner, constraints_from_batches, detect_topology
+from ilp_planner import shard_model
 
 ROWS = {"user": 200_000, "item": 50_000, "query": 20_000, "country": 200, "hour": 24}
 IDS_PER_SAMPLE = [1, 20, 8, 1, 1]
@@ -30,10 +32,13 @@ def build_model() -> DLRMTrain:
 
 
 def main() -> None:
-    device = torch.device("cpu")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", help="keeps the plan, the profile and the report")
+    parser.add_argument("--seconds", type=float, default=20, help="for calibrating and racing")
+    args = parser.parse_args()
     if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     data = RandomRecDataset(
         list(ROWS),
         BATCH_SIZE,
@@ -43,29 +48,18 @@ def main() -> None:
         manual_seed=dist.get_rank(),
         num_batches=4,
     )
-    batches, module = list(data), build_model()
+    batches = list(data)
     fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.1}
     sharders = [EmbeddingBagCollectionSharder(fused)]
 
-    planner = ILPShardingPlanner(
-        topology=detect_topology(),
-        batch_size=BATCH_SIZE,
-        constraints=constraints_from_batches(module, batches),
-    )
-    plan = planner.collective_plan(module, sharders)
-    model = DistributedModelParallel(module, device=device, plan=plan, sharders=sharders)
+    model = shard_model(build_model(), batches, sharders, folder=args.folder, seconds=args.seconds)
 
-    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad])
-    losses = []
-    for batch in batches * EPOCHS:
-        loss, _ = model(batch.to(device))
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
+    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
+    pipeline = TrainPipelineSparseDist(model, torch.optim.Adam(dense.values()), model.device)
+    stream = iter(batches * EPOCHS)
+    losses = [pipeline.progress(stream)[0].item() for _ in range(len(batches) * EPOCHS)]
     first, last = losses[0], losses[-len(batches)]
     if dist.get_rank() == 0:
-        print(planner.result)
         print(
             f"Loss on the first batch: {first:.4f} at first, {last:.4f} after {EPOCHS - 1} passes"
         )

@@ -59,5 +59,7 @@ from .problem.settings import SearchSpace as SearchSpace
 from .problem.settings import SolverOptions as SolverOptions
 from .problem.traffic import TableTraffic as TableTraffic
 from .report.html import save_report as save_report
+from .sharding.entry import shard_model as shard_model
+from .sharding.loading import load_checkpoint as load_checkpoint
 
 __version__: str

@@ -9,13 +9,16 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import cache
 from importlib import metadata
 from itertools import repeat
 from typing import Any
 
 import fbgemm_gpu
+import torch
 import torch.distributed as dist
 from packaging.version import Version
 from torch import nn
@@ -309,14 +312,12 @@ def declared_optimizers(weight: Any) -> tuple[list[type], dict[str, Any]]:
     return getattr(weight, "_optimizer_classes", []), getattr(weight, "_optimizer_kwargs", [{}])[0]
 
 
-def declare_optimizer_class(weight: Any, kind: type) -> None:
-    """Leaves the marks that `apply_optimizer_in_backward` does, without building an optimizer."""
-    weight._optimizer_classes, weight._optimizer_kwargs = [kind], [{}]
+def declare_optimizer(weight: Any, kind: type | None, arguments: Mapping[str, Any]) -> None:
+    """Leaves the marks that `apply_optimizer_in_backward` does, without building an optimizer.
 
-
-def declare_kernel_arguments(weight: Any, arguments: Mapping[str, Any]) -> None:
-    """Gives one table arguments that otherwise come from the sharder's `fused_params`."""
-    weight._optimizer_classes, weight._optimizer_kwargs = [None], [dict(arguments)]
+    With no class, the table only gets arguments that otherwise come from the sharder.
+    """
+    weight._optimizer_classes, weight._optimizer_kwargs = [kind], [dict(arguments)]
 
 
 def counted_bytes(table_bytes: int, weight: Any, size: Sequence[int], factor: float | None) -> int:
@@ -502,6 +503,66 @@ def replicated_lookups(sharded: nn.Module) -> Iterator[bool]:
     lookups = next((vars(m)["_lookups"] for m in sharded.modules() if "_lookups" in vars(m)), ())
     yield from (isinstance(lookup, DistributedDataParallel) for lookup in lookups)
     yield from repeat(False)
+
+
+def collections_of(sharded: nn.Module) -> list[Any]:
+    """Returns the plain sharded collections in a sharded module, which may be one itself."""
+    kinds = embeddingbag.ShardedEmbeddingBagCollection, embedding.ShardedEmbeddingCollection
+    inner = (one for child in sharded.children() for one in collections_of(child))
+    return [sharded] if isinstance(sharded, kinds) else list(dict.fromkeys(inner))
+
+
+def table_configs(collection: Any) -> list[Any]:
+    """Returns a sharded collection's tables, in the unsharded one's order."""
+    return getattr(collection, "_embedding_bag_configs", None) or collection._embedding_configs
+
+
+def table_holders(collection: Any) -> tuple[str, Any]:
+    """Returns the attribute under which a collection has a module with each table's `weight`."""
+    name = "embedding_bags" if hasattr(collection, "embedding_bags") else "embeddings"
+    return name, getattr(collection, name)
+
+
+def dense_kernels(collection: Any) -> Iterator[tuple[DistributedDataParallel, Any, list[str]]]:
+    """Yields each kernel of replicas: its DDP, its one flat parameter, and the tables in that."""
+    for lookup in collection._lookups:
+        for kernel in (
+            lookup.module._emb_modules if isinstance(lookup, DistributedDataParallel) else ()
+        ):
+            yield (
+                lookup,
+                kernel.emb_module.weights,
+                [n for n, _ in kernel.named_parameters_by_table()],
+            )
+
+
+def mark_as_trained_in_backward(weight: Any, optimizer: Any) -> None:
+    """`in_backward_optimizer_filter` then keeps the weight from the dense optimizer."""
+    weight._in_backward_optimizers = [optimizer]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Has the running backward pass end with this call."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def sharded_weights(collection: Any) -> list[Any]:
+    """Returns the `ShardedTensor`s that a collection puts into every state dict."""
+    return list(collection._model_parallel_name_to_sharded_tensor.values())
+
+
+@contextmanager
+def other_host_groups(device: Any, backend: str) -> Iterator[Sequence[dist.ProcessGroup]]:
+    """Has TorchRec use new groups within and across hosts, in place of those that it keeps."""
+    kept, comm._INTRA_PG, comm._CROSS_PG = (comm._INTRA_PG, comm._CROSS_PG), None, None
+    try:
+        yield comm.intra_and_cross_node_pg(device, backend)
+    finally:
+        comm._INTRA_PG, comm._CROSS_PG = kept
+
+
+def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
 
 
 def stored_tensors(jagged: Any) -> dict[str, Any]:

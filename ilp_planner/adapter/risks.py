@@ -150,7 +150,8 @@ def _missing_optimizer(table: ModelTable, option: Option, device: str) -> str | 
 
 
 def _untrained_replica(table: ModelTable, option: Option, device: str) -> str | None:
-    if option.kernel == "dense" and not hasattr(table.facts.module, "optimizer_type"):
+    has_optimizer = table.replica_optimizer or hasattr(table.facts.module, "optimizer_type")
+    if option.kernel == "dense" and not has_optimizer:
         change = change_of_training(table, option)
         return change and f"{change}. Give its weights to your dense optimizer"
     return None
@@ -167,13 +168,14 @@ def _frozen_weights(table: ModelTable, option: Option, device: str) -> str | Non
     if facts.weight.requires_grad or not isinstance(facts.weight, nn.Parameter):
         return None
     given = kernel_arguments(facts)
-    is_still = option.kernel != "dense" and given.get("lr", given.get("learning_rate")) == 0
+    is_stepped = option.kernel != "dense" or table.replica_optimizer
+    is_still = is_stepped and given.get("lr", given.get("learning_rate")) == 0
     if is_still or option.kernel.startswith("quant") or hasattr(facts.module, "optimizer_type"):
         return None
     return (
         "sharding ignores requires_grad=False, so every plan trains these weights. To keep them "
-        "frozen, call apply_optimizer_in_backward(torch.optim.SGD, [weight], {'lr': 0.0}) in place "
-        "of setting that, and before planning"
+        "frozen, use shard_model, or call apply_optimizer_in_backward(torch.optim.SGD, [weight], "
+        "{'lr': 0.0}) in place of setting that, and before planning"
     )
 
 

@@ -10,6 +10,9 @@ def change_of_training(table: ModelTable, option: Option) -> str | None:
     optimizer = table.optimizer
     if not optimizer.declared or option.kernel.startswith("quant"):
         return None
+    if option.kernel == "dense" and table.replica_optimizer:
+        words = f"the optimizer {optimizer.name} updates a replica otherwise than a fused table"
+        return None if table.trains_alike_as_replica else words
     if option.kernel == "dense":
         place = "" if compat.declared_optimizers(table.facts.weight)[0] else " in fused_params"
         return (

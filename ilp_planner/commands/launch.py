@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from importlib import import_module, util
 from typing import TYPE_CHECKING, Any
 
-from ilp_planner.commands.launchers import ranks_per_host, torchrun_variables
+from ilp_planner.launchers import BACKENDS, ranks_per_host, torchrun_variables
 from ilp_planner.problem.errors import InvalidInputError, PlanningError
 from ilp_planner.wording import format_list
 
 if TYPE_CHECKING:
     from ilp_planner.measure.job import Job
 
-BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
 _GLOO_SETTLING_SECONDS = 0.5
 """Gloo's threads free a collective's tensors after it returns, and abort the process if Python is
 shutting down by then. See PyTorch's pull request 179291."""

@@ -1,5 +1,6 @@
 """Nominal figures of common accelerators. docs/cli.md gives the source of each."""
 
+import re
 from dataclasses import dataclass, replace
 
 from ilp_planner.problem.data import USUAL_RANKS_PER_HOST
@@ -50,6 +51,12 @@ DEVICES = {
     "npu": Device("npu"),
     "cpu": Device("cpu"),
 }
+
+
+def device_called(product_name: str) -> Device | None:
+    """Finds a device by the name that its driver gives, such as `NVIDIA A100-SXM4-40GB`."""
+    words = set(re.split(r"[^a-z0-9]+", product_name.lower()))
+    return next((device_named(key) for key in DEVICES if words >= set(key.split("-"))), None)
 
 
 def device_named(name: str) -> Device:

@@ -13,6 +13,7 @@ from ilp_planner.problem.caches import stated_cache_factors
 from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import Placement, Plan, Problem, Run, check_size
 from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.job_record import JobRecord
 from ilp_planner.problem.layouts import shard_boxes
 from ilp_planner.problem.loads import RankLoad
 from ilp_planner.problem.result import PlanResult, Progress, Status, TensorParallelStats, figures_of
@@ -65,6 +66,7 @@ class SavedPlan:
     tensor_parallel_stats: tuple[TensorParallelStats, ...]
     step_ms: float | None = None
     group_size: int | None = None
+    job: JobRecord | None = None
 
     @property
     def figures(self) -> dict[str, Any]:
@@ -117,7 +119,7 @@ def saved_tables(problem: Problem, plan: Plan) -> tuple[SavedTable, ...]:
 def result_fields(result: PlanResult) -> dict[str, Any]:
     """Returns the result as plain data, with the placed tables in place of the problem."""
     names = [f.name for f in dataclasses.fields(result) if f.name not in ("problem", "placements")]
-    fields = {name: getattr(result, name) for name in names}
+    fields = {name: getattr(result, name) for name in names if name != "job" or result.job}
     tables = saved_tables(result.problem, result.placements)
     return {**fields, "group_size": len(result.problem.ranks), "tables": tables}
 
@@ -199,4 +201,5 @@ def load_plan(path: PathLike) -> PlanResult:
         reproducible=saved.reproducible,
         phase_seconds=saved.phase_seconds,
         history=saved.history,
+        job=saved.job,
     )

@@ -39,6 +39,7 @@ from ilp_planner.planning.pricing import build_problem
 from ilp_planner.planning.request import Request, read_previous, search_for
 from ilp_planner.problem.budgets import Budget
 from ilp_planner.problem.data import Problem
+from ilp_planner.problem.diff import Shardings
 from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.goals import GOALS, MAX_RANK, PEAK_HBM
 from ilp_planner.problem.rating import Rating
@@ -104,7 +105,7 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         rules: PlacementRules | None = None,
         budgets: Sequence[Budget] = (),
         solver: SolverOptions | None = None,
-        previous: PlanResult | ShardingPlan | PathLike | None = None,
+        previous: PlanResult | ShardingPlan | PathLike | Shardings | None = None,
         keep_checkpoints: bool = True,
         on_progress: ProgressCallback | None = None,
         ascend_range: bool | None = None,

@@ -50,7 +50,14 @@ def calibrate(
         on_progress: Is told on the first rank what is being timed. By default that is printed.
     """
     require_number("seconds", seconds)
-    job, start = join(pg, "calibrate"), time.monotonic()
+    return calibrate_job(join(pg, "calibrate"), seconds, on_progress, TUNING.least_models)
+
+
+def calibrate_job(
+    job: Job, seconds: float, on_progress: Callable[[str], None], least_models: int
+) -> MachineProfile:
+    """Whole steps of so many models are timed, even if that takes longer than the seconds."""
+    start = time.monotonic()
 
     def notify(words: str) -> None:
         if job.rank == 0:
@@ -72,12 +79,23 @@ def calibrate(
         # Only one rank fits, since the last digits of a fit can differ between machines.
         parts = job.from_first(lambda: _fit_parts(job, collectives, lookups, failures))
         drafter = Drafter(job, parts, most_bytes, _head_start_ms(parts, collectives))
-        trials = time_trials(job, drafter, seconds - job.most(time.monotonic() - start), notify)
+        left = seconds - job.most(time.monotonic() - start)
+        trials = time_trials(job, drafter, left, least_models, notify)
     notify("fitting")
-    profile = job.from_first(lambda: fit_step(parts, trials))
+    profile = job.from_first(lambda: fit_step(parts, trials)) if trials else parts
     if job.rank == 0 and profile.held_out_errors.get("steps", 0) > TUNING.loose_fit:
         on_progress("The fit is loose. Check that nothing else is running, and allow more seconds.")
     return profile
+
+
+def cluster_of(job: Job) -> dict[str, str]:
+    """Returns the entries of a profile's `measured_on` that tell one cluster from another."""
+    runtime = torch.get_device_module(job.device)
+    return {
+        "cluster": f"{plural(job.hosts, 'host')} of {plural(job.ranks_per_host, 'rank')}",
+        "device": runtime.get_device_name() if job.accelerators else "CPU",
+        "backend": str(dist.get_backend(job.pg)),
+    }
 
 
 def _head_start_ms(parts: MachineProfile, timings: CollectiveTimings) -> float:
@@ -103,18 +121,14 @@ def _fit_parts(
         ],
         "lookups": [error for _, some in fits for error in some],
     }
-    size = f"{plural(job.hosts, 'host')} of {plural(job.ranks_per_host, 'rank')}"
-    runtime = torch.get_device_module(job.device)
-    device = runtime.get_device_name() if job.accelerators else "CPU"
+    cluster = cluster_of(job)
     return MachineProfile(
-        name=f"{job.hosts}x{job.ranks_per_host} {device}",
+        name=f"{job.hosts}x{job.ranks_per_host} {cluster['device']}",
         device=job.device.type,
         collectives=tuple(fitting.fit_sustained(*key, some) for key, some in collectives.items()),
         lookups=tuple(rate for rate, _ in fits),
         measured_on={
-            "cluster": size,
-            "device": device,
-            "backend": str(dist.get_backend(job.pg)),
+            **cluster,
             "software": f"torch {torch.__version__}, FBGEMM {fbgemm_gpu.__version__}, "
             f"TorchRec {'.'.join(map(str, compat.release()))}",
             "date": date.today().isoformat(),

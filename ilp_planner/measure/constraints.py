@@ -30,7 +30,6 @@ def constraints_from_batches(
         world_size: How many such batches make one step. The default is the process group's size.
     """
     world = world_size or (dist.get_world_size() if dist.is_initialized() else 1)
-    measured: dict[str, ParameterConstraints] = {}
     given, listed = constraints or {}, list(collections_in(module))
     check_constraint_names(
         given, [names_of(c.name, *_paths_up_from(path)) for path, some, _ in listed for c in some]
@@ -38,35 +37,38 @@ def constraints_from_batches(
     if not listed:
         return dict(given)
     scan = scan_batches(module, batches)
+    measured: dict[str, ParameterConstraints] = {}
     for path, configs, pooled in listed:
         for config in configs:
             keys = names_of(config.name, *_paths_up_from(path))
             key = next((key for key in keys if key in given), config.name)
             counted = scan.tables[path, config.name]
-            new = _measured(given.get(key) or ParameterConstraints(), counted, world)
+            new = measured_constraint(given.get(key) or ParameterConstraints(), counted, world)
             if not pooled and all(feature.has_int64_lengths for feature in counted.features):
                 new = MeasuredConstraints(**{**vars(new), "int64_lengths": True})
             # Tables of one name share a constraint, so the busier one stands for both.
             other = measured.get(key, new)
             busier = max(new, other, key=lambda c: sum(c.pooling_factors))
             if (new.batch_sizes or other.batch_sizes) and not busier.batch_sizes:
-                size = max(*(new.batch_sizes or other.batch_sizes), *_bags(counted))
+                size = max(*(new.batch_sizes or other.batch_sizes), *bags_of(counted))
                 sizes = [size] * len(busier.pooling_factors)
                 busier = dataclasses.replace(busier, batch_sizes=sizes)
             measured[key] = busier
     return {**given, **measured}
 
 
-def _bags(counted: TableCounts) -> list[int]:
+def bags_of(counted: TableCounts) -> list[int]:
     return [round(feature.bags / feature.batches) for feature in counted.features]
 
 
-def _measured(old: ParameterConstraints, counted: TableCounts, world: int) -> ParameterConstraints:
+def measured_constraint(
+    old: ParameterConstraints, counted: TableCounts, world: int
+) -> ParameterConstraints:
     features, statistics = counted.features, counted.reuse.statistics(world)
     return dataclasses.replace(
         old,
         pooling_factors=[feature.ids / feature.bags for feature in features],
-        batch_sizes=_bags(counted) if any(f.is_variable for f in features) else old.batch_sizes,
+        batch_sizes=bags_of(counted) if any(f.is_variable for f in features) else old.batch_sizes,
         is_weighted=old.is_weighted or any(feature.is_weighted for feature in features),
         cache_params=dataclasses.replace(old.cache_params or CacheParams(), stats=statistics),
     )

@@ -84,7 +84,18 @@ class IdCounts:
         """Some ids were out of range."""
         self._by_feature = np.zeros((2, features))
         self._by_fraction = np.zeros((2, len(TUNING.batch_fractions)))
-        self._samples = self._squared_samples = self._most_samples = self._most_ids = 0
+        self._samples = np.zeros(2)  # Their sum over the batches, and that of their squares.
+        self._most = np.zeros(2)  # The most samples of a batch, and the most ids.
+
+    @property
+    def sums(self) -> list[Floats]:
+        """The arrays that add up over ranks."""
+        return [self._by_part, self._by_feature, self._by_fraction, self._samples]
+
+    @property
+    def peaks(self) -> Floats:
+        """The array of which the largest over ranks counts."""
+        return self._most
 
     def add(self, features: Sequence[Sequence[Feature]], samples: int) -> None:
         """Counts a batch of so many samples. It may have each feature any number of times."""
@@ -95,16 +106,14 @@ class IdCounts:
             [sum(len(ids) for ids, _ in some) for some in features],
             [samples if some else 0 for some in features],
         ]
-        self._samples += samples
-        self._squared_samples += samples * samples
-        self._most_samples = max(self._most_samples, samples)
+        self._samples += samples, samples * samples
+        np.maximum(self._most, (samples, sum(len(ids) for ids, _ in given)), out=self._most)
         for position, fraction in enumerate(TUNING.batch_fractions):
             firsts = (ids[: lengths[: len(lengths) // fraction].sum()] for ids, lengths in given)
             ids = np.concatenate(list(firsts))
             distinct = np.unique(ids)
             self._by_fraction[:, position] += len(distinct), len(ids)
             if fraction == 1 and len(ids):
-                self._most_ids = max(self._most_ids, len(ids))
                 self._by_part += [self._histogram(ids), self._histogram(distinct)]
                 self._union.add(ids, distinct, samples)
 
@@ -129,8 +138,9 @@ class IdCounts:
 
     def traffic(self, ranks: int) -> TableTraffic:
         """Its `row_skew` is for row shards on so many ranks."""
-        size, factors = round(self._squared_samples / self._samples), np.divide(*self._by_feature)
-        if not self._most_ids:
+        size, factors = round(self._samples[1] / self._samples[0]), np.divide(*self._by_feature)
+        most_samples, most_ids = self._most
+        if not most_ids:
             return TableTraffic(batch_size=size, pooling_factors=tuple(factors))
         shares = {
             size // fraction: distinct / ids
@@ -147,7 +157,7 @@ class IdCounts:
         return TableTraffic(
             distinct_share=shares.pop(size),
             row_skew=max(1, round(skew, 3)),
-            peak_ratio=max(1, round(self._most_ids / factors.sum() / self._most_samples, 3)),
+            peak_ratio=max(1, round(most_ids / factors.sum() / most_samples, 3)),
             batch_size=size,
             pooling_factors=tuple(factors),
             distinct_shares=tuple({**shares, **larger}.items()),

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.hardware import device_kind
 from ilp_planner.adapter.read.host_memory import host_bytes
 from ilp_planner.integration.collective import on_first_rank
+from ilp_planner.problem.arrays import Floats
 from ilp_planner.problem.errors import InvalidInputError, PlanningError
 
 T = TypeVar("T")
@@ -57,14 +58,25 @@ class Job:
                 raise error.__cause__ from None
             raise
 
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Does the same, but only the first rank gets the value. No other may use what it gets."""
+        box: list[Any] = [None]
+        self.from_first(lambda: box.append(work()))
+        return box[-1]
+
     def on_all(self, work: Callable[[], T]) -> T:
-        """Does the work on every rank. If any refuses its input, they all raise that error."""
+        """Does the work on every rank. If it fails on any, they all raise the first one's error."""
+        failure: PlanningError | None = None
+        cause = None
         try:
-            value, refusal = work(), None
+            value = work()
         except InvalidInputError as error:
-            refusal = f"On rank {self.rank}: {error}"
-        if first := next(filter(None, self.gather(refusal)), None):
-            raise InvalidInputError(first)
+            failure = InvalidInputError(f"On rank {self.rank}: {error}")
+        except Exception as error:
+            words = f"On rank {self.rank}: {type(error).__name__}: {error}"
+            failure, cause = PlanningError(words), error
+        if first := next(filter(None, self.gather(failure)), None):
+            raise first from cause
         return value
 
     def gather(self, value: T) -> list[T]:
@@ -91,6 +103,13 @@ class Job:
         dist.all_reduce(largest, dist.ReduceOp.MAX, self.pg)
         return float(largest)
 
+    def reduce(self, arrays: Sequence[Floats], operation: Any) -> None:
+        """Replaces each array, in place, with its sum or its maximum over the ranks."""
+        joined = torch.from_numpy(np.concatenate([one.ravel() for one in arrays])).to(self.device)
+        dist.all_reduce(joined, operation, self.pg)
+        for one, part in zip(arrays, joined.cpu().split([one.size for one in arrays]), strict=True):
+            one[...] = part.numpy().reshape(one.shape)
+
     def slowest_ms(self, work: Callable[[], object], repeats: int) -> float:
         return typical([self.most(self.time_together(work)[1]) for _ in range(repeats)])
 
@@ -106,8 +125,11 @@ def _gather(value: T, pg: Any) -> list[T]:
     return found
 
 
-def join(pg: Any, caller: str) -> Job:
-    """Every rank calls this. An accelerator is the one that the rank has set as its current."""
+def join(pg: Any, caller: str, kind: str | None = None) -> Job:
+    """Every rank calls this. An accelerator is the one that the rank has set as its current.
+
+    The `kind` of device is by default that of the group's backend.
+    """
     if not dist.is_initialized():
         raise InvalidInputError(
             f"{caller} needs a process group. Call torch.distributed.init_process_group first, "
@@ -119,7 +141,7 @@ def join(pg: Any, caller: str) -> Job:
             f"{caller} was given a group of {ranks} of the job's {world} ranks, and TorchRec forms "
             "its hosts from all of them. Give it the whole job, or start a job of that size."
         )
-    kind, names = device_kind(str(dist.get_backend(pg))), _gather(socket.gethostname(), pg)
+    kind, names = kind or device_kind(str(dist.get_backend(pg))), _gather(socket.gethostname(), pg)
     sharing = max(map(names.count, set(names)))
     device, free_bytes = torch.device("cpu"), host_bytes() // sharing
     if kind != "cpu":

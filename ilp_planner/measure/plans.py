@@ -1,6 +1,5 @@
 """Runs real steps of a plan, and holds them against the prediction."""
 
-import copy
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,7 +31,7 @@ from ilp_planner.measure.features import Features, demand_in, features_by_module
 from ilp_planner.measure.job import Job, join, typical
 from ilp_planner.measure.parameters import TUNING
 from ilp_planner.measure.stand_ins import stand_in_batch, stand_in_step
-from ilp_planner.measure.steps import ShardedStep
+from ilp_planner.measure.steps import ShardedStep, copies_of
 from ilp_planner.planning.checking import check_plan
 from ilp_planner.planning.pricing import catalog_of, problem_of
 from ilp_planner.planning.request import Request
@@ -144,18 +143,11 @@ def _measure_model(
     if not profile and result and result.problem.step_model:
         warn(*_other_ids(result.problem, priced[0]))
         priced = result.problem, result.placements
-    step = ShardedStep(job, _copies({t.path: t.module for t in tables}), sharding, sharders)
+    step = ShardedStep(job, copies_of({t.path: t.module for t in tables}), sharding, sharders)
     times = _time(job, step, cycle(features), steps)
     return measurement_of(
         times[0], steps, times[1], priced if priced[0].step_model else None, profile
     )
-
-
-def _copies(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """Sharding copies the tables' weights, but takes over the rest, such as feature processors."""
-    children = (child for module in modules.values() for child in module.modules())
-    weights = (one.weight for one in children if isinstance(one, nn.Embedding | nn.EmbeddingBag))
-    return copy.deepcopy(modules, {id(weight): weight for weight in weights})
 
 
 def _cold_caches(priced: tuple[Problem, Plan]) -> Iterator[str]:

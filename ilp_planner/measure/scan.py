@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import nn
+from torch.distributed import ReduceOp
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from ilp_planner.adapter import compat
@@ -18,6 +20,7 @@ from ilp_planner.adapter.read.batches import (
 from ilp_planner.adapter.read.side_buffers import id_ranges
 from ilp_planner.adapter.read.tables import collections_in
 from ilp_planner.measure.id_counts import IdCounts, arrays_of
+from ilp_planner.measure.job import Job
 from ilp_planner.measure.reuse import Reuse
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.wording import suggest
@@ -103,6 +106,22 @@ def scan_batches(model: nn.Module, batches: Iterable[Any]) -> Scan:
                 f"No batch has the feature {name!r} of table {reader.name}. {suggest(name, seen)}"
             )
     return Scan({key: counts[reader] for key, reader in readers.items()}, unlike)
+
+
+def pool_over_ranks(scan: Scan, job: Job) -> None:
+    """Makes each rank's counts those of all ranks' batches. Reuse stays the rank's own."""
+    tables = list(dict.fromkeys(scan.tables.values()))
+    features = list({id(one): one for table in tables for one in table.features}.values())
+    totals = np.array([(one.batches, one.bags, one.ids) for one in features], float)
+    flags = np.array(
+        [(f.is_variable, f.is_weighted, not f.has_int64_lengths) for f in features], float
+    )
+    job.reduce([totals, *(some for table in tables for some in table.ids.sums)], ReduceOp.SUM)
+    job.reduce([flags, *(table.ids.peaks for table in tables)], ReduceOp.MAX)
+    for one, counts, found in zip(features, totals, flags, strict=True):
+        one.batches, one.bags, one.ids = map(int, counts)
+        one.is_variable, one.is_weighted, has_int32_lengths = map(bool, found)
+        one.has_int64_lengths = not has_int32_lengths
 
 
 def _count_features(

@@ -39,7 +39,7 @@ class ShardedStep:
             raise InvalidInputError(
                 "use_index_dedup has no CPU kernel. Measure on GPUs, or plan without it."
             )
-        parts = {str(n): _on_device(plan.plan[path], job) for n, path in enumerate(modules)}
+        parts = {str(n): on_devices_of(job, plan.plan[path]) for n, path in enumerate(modules)}
         holder = nn.ModuleDict(dict(zip(parts, modules.values(), strict=True)))
         env = ShardingEnv.from_process_group(job.pg)
         with torch.random.fork_rng(job.accelerators, device_type=job.device.type):
@@ -52,6 +52,11 @@ class ShardedStep:
                 init_data_parallel=False,
             )
         self._modules: list[Any] = list(sharded.module.values())
+
+    @property
+    def modules(self) -> dict[str, nn.Module]:
+        """The sharded modules, under their paths in the plan."""
+        return dict(zip(self._paths, self._modules, strict=True))
 
     def distribute(self, features: Mapping[str, KeyedJaggedTensor]) -> Inputs:
         """Sends the ids to their shards. TorchRec's pipelines hide this behind the step before."""
@@ -92,7 +97,14 @@ class ShardedStep:
         return times
 
 
-def _on_device(part: Any, job: Job) -> Any:
+def copies_of(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """Sharding copies the tables' weights, but takes over the rest, such as feature processors."""
+    children = (child for module in modules.values() for child in module.modules())
+    weights = (one.weight for one in children if isinstance(one, nn.Embedding | nn.EmbeddingBag))
+    return copy.deepcopy(modules, {id(weight): weight for weight in weights})
+
+
+def on_devices_of(job: Job, part: Any) -> Any:
     """A plan keeps its ranks, and runs on the devices that those have in this job."""
     moved = copy.copy(part)
     for name, entry in part.items():

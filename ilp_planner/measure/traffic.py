@@ -34,7 +34,11 @@ def traffic_from_batches(
         world_size = job_size if job_size > 1 else USUAL_RANKS_PER_HOST
     require_whole("world_size", world_size, 1, MAX_RANKS + 1)
     scan = scan_batches(model, batches)
-    warn(*_review(scan))
+    warn(*doubts_of_scan(scan))
+    return traffic_in(scan, world_size)
+
+
+def traffic_in(scan: Scan, world_size: int) -> dict[str, TableTraffic]:
     traffic = {
         counted: replace(
             counted.ids.traffic(world_size),
@@ -51,7 +55,7 @@ def traffic_from_batches(
     }
 
 
-def _review(scan: Scan) -> Iterator[str]:
+def doubts_of_scan(scan: Scan) -> Iterator[str]:
     if unlike := scan.unlike_sizes:
         yield (
             f"A batch has KeyedJaggedTensors of {format_list(unlike)} samples, and its size is "

@@ -23,18 +23,24 @@ def _time(job: Job, draft: Draft, rng: np.random.Generator) -> Trial:
 
 
 def time_trials(
-    job: Job, drafter: Drafter, seconds: float, notify: Callable[[str], None]
+    job: Job, drafter: Drafter, seconds: float, least_models: int, notify: Callable[[str], None]
 ) -> list[list[Trial]]:
-    """Returns each model's trials. No model is begun that would end after so many seconds."""
+    """Returns each model's trials. Only the first `least_models` may outlast the seconds."""
     rng = np.random.default_rng(job.rank)
     models: list[list[Trial]] = []
     start = time.monotonic()
     while len(models) < TUNING.most_models:
         spent = job.most(time.monotonic() - start)
-        if len(models) >= TUNING.least_models and spent * (1 + 1 / len(models)) > seconds:
+        may_stop = len(models) >= least_models
+        if may_stop and spent * (1 + 1 / max(1, len(models))) > seconds:
             break
         notify(f"whole steps of model {len(models) + 1}")
         drafts = job.from_first(lambda: list(drafter.next_plans()))
-        models.append([_time(job, draft, rng) for draft in drafts])
+        trials = []
+        for draft in drafts:
+            if may_stop and job.most(time.monotonic() - start) > seconds:
+                return models
+            trials.append(_time(job, draft, rng))
+        models.append(trials)
         gc.collect()  # Python cannot tell how much of a device an unreachable module holds.
     return models

@@ -17,7 +17,7 @@ from ilp_planner.planning.pricing import check_pricing_time, price_model, proble
 from ilp_planner.planning.request import Request
 from ilp_planner.planning.restart import resume
 from ilp_planner.planning.review import review
-from ilp_planner.planning.solving import solve_catalog
+from ilp_planner.planning.solving import Solved, solve_catalog
 from ilp_planner.problem.data import Plan
 from ilp_planner.problem.diff import shardings_of
 from ilp_planner.problem.errors import InvalidInputError
@@ -63,7 +63,12 @@ def plan_model(request: Request, search: Search, starts: Sequence[Plan] = ()) ->
         catalog = price_model(request, model, stop)
         problem = problem_of(request, catalog)
     solved = (resume if request.saved else solve_catalog)(request, catalog, problem, search, starts)
-    request, catalog, solution = solved.request, solved.catalog, solved.solution
+    return finish(solved, search)
+
+
+def finish(solved: Solved, search: Search) -> PlannedModel:
+    """Checks, writes and reviews a plan that the solver found, or that was picked otherwise."""
+    request, catalog, solution, log = solved.request, solved.catalog, solved.solution, search.log
     result = check(solution, search)
     with log.phase("decoding"):
         options = decode(catalog, solution.problem, solution.plan)

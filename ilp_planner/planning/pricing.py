@@ -39,6 +39,7 @@ from ilp_planner.planning.request import Request
 from ilp_planner.problem.budgets import with_budgets
 from ilp_planner.problem.data import Problem
 from ilp_planner.problem.errors import InvalidInputError, NoPlanError
+from ilp_planner.problem.variations import with_options
 from ilp_planner.solver.stopping import StoppingRule
 from ilp_planner.wording import format_list, plural
 
@@ -109,7 +110,20 @@ def problem_of(request: Request, catalog: Catalog) -> Problem:
         problem = with_moves(problem, previous)
         if request.keep_checkpoints:
             problem = loading_checkpoints(problem, previous, model)
+    if request.by_shard_model:
+        problem = _sharding_some_table(problem)
     return with_budgets(problem, request.budgets)
+
+
+def _sharding_some_table(problem: Problem) -> Problem:
+    """Only a sharded table can show in a checkpoint that `shard_model` ran the job."""
+    kinds = [{option.kernel == "dense" for option in table.options} for table in problem.tables]
+    free = [table for table, some in zip(problem.tables, kinds, strict=True) if len(some) > 1]
+    if {False} in kinds or not free:
+        return problem
+    largest = max(free, key=lambda table: table.weight_bytes)
+    problem = with_options(problem, lambda t, option: t is not largest or option.kernel != "dense")
+    return replace(problem, search_space=f"{problem.search_space}, with the largest table sharded")
 
 
 @collecting_rarely()

@@ -100,18 +100,21 @@ def loading_checkpoints(
 ) -> Problem:
     """Keeps only the options that can load their table's checkpoint, `but` for the tables named.
 
-    Dense and fused tables save different state, and row-wise state is kept for each column shard.
+    Dense and fused tables save different state, unless the replica has the kernel's optimizer.
+    Row-wise state is kept for each column shard.
     """
     has_row_state = {table.facts.key for table in model.tables if table.optimizer.bytes_per_row}
+    alike = {table.facts.key for table in model.tables if table.trains_alike_as_replica}
 
     def can_load(table: Table, option: Option) -> bool:
         key = table.module, table.name
         old = _previous_of(previous, key, table.dim)
         if old is None or option.kernel.startswith("quant") or table.full_name in but:
             return True
-        if "dense" in (old.kernel, option.kernel):
+        if "dense" in (old.kernel, option.kernel) and key not in alike:
             return old.kernel == option.kernel
-        return key not in has_row_state or old.sizes[0][1] == option.runs[0].columns
+        width = old.sizes[0][1] if old.sizes else table.dim
+        return key not in has_row_state or width == option.runs[0].columns
 
     words = f"{problem.search_space}, where optimizer checkpoints still load"
     return replace(with_options(problem, can_load), search_space=words)

@@ -1,7 +1,7 @@
 """Everything that one planning call depends on, as frozen data."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.files.saved import load_plan
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.problem.budgets import Budget
-from ilp_planner.problem.diff import Shardings, shardings_of
+from ilp_planner.problem.diff import Shardings, TableSharding, shardings_of
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.goals import goal_named
 from ilp_planner.problem.result import PlanResult
@@ -108,7 +108,9 @@ def search_for(request: Request) -> Search:
 
 
 def read_previous(previous: Any, objective: Objective) -> Shardings | None:
-    """Reads a `PlanResult`, a `ShardingPlan` or a plan file, if one is given."""
+    """Reads a `PlanResult`, a `ShardingPlan`, a plan file or `Shardings`, if one is given."""
+    if isinstance(previous, Mapping) and TableSharding in map(type, previous.values()):
+        return previous
     if previous is not None:
         is_path = isinstance(previous, str | os.PathLike)
         return shardings_of(load_plan(previous) if is_path else previous)

@@ -49,7 +49,8 @@ def resume(
     if request.keeps_saved_goal and isinstance(saved.plan, PlanResult):
         problem = with_goal_of(problem, saved.plan.problem)
     request = replace(request, objective=problem.objective)
-    if not (faults := _other_shape(saved, problem)):
+    old = saved.plan.problem if isinstance(saved.plan, PlanResult) else problem
+    if not (faults := other_shape(old, problem)):
         checked = check_plan(catalog, problem, shardings, request.budgets)
         if not (faults := checked.faults):
             solution, findings = _reuse(saved, checked, problem, search)
@@ -116,9 +117,8 @@ def _reuse(
     return kept, list(_staleness(saved, kept, fresh))
 
 
-def _other_shape(saved: Saved, problem: Problem) -> list[str]:
-    old = _shape(saved.plan.problem if isinstance(saved.plan, PlanResult) else problem)
-    now = _shape(problem)
+def other_shape(saved: Problem, problem: Problem) -> list[str]:
+    old, now = _shape(saved), _shape(problem)
     return [] if old == now else [f"it is for {old}, and the topology has {now}"]
 
 

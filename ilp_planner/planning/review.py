@@ -22,7 +22,7 @@ def review(request: Request, catalog: Catalog, result: PlanResult, deadline: Dea
     model, kernels = catalog.model, chosen_kernels(result.problem, result.placements)
     return [
         *validation.stray_constraints(request.constraints, model.facts),
-        *validation.default_pooling(model.facts),
+        *(() if request.by_shard_model else validation.default_pooling(model.facts)),
         *validation.other_pooling({table.facts.full_name: table.demand for table in model.tables}),
         *lost_checkpoints(request.previous or {}, model),
         *risks_of(model, result),

@@ -11,6 +11,7 @@ from ilp_planner.problem.checker import find_faults
 from ilp_planner.problem.data import Option, Plan, Problem, Table, choices_of
 from ilp_planner.problem.errors import InvalidInputError, PlanningError
 from ilp_planner.problem.goals import Goal, format_goal, goal_named
+from ilp_planner.problem.job_record import JobRecord
 from ilp_planner.problem.loads import PlanLoads, RankLoad
 from ilp_planner.problem.shard_ids import ids_by_rank
 from ilp_planner.wording import format_list
@@ -89,7 +90,8 @@ class PlanResult:
 
     The first goal and its bound are `objective_ms` and `lower_bound_ms` where that goal is a
     time, and `objective_bytes` and `lower_bound_bytes` where it is a size. The other two are None.
-    `step_ms` is the step that a profile predicts, and None without one.
+    `step_ms` is the step that a profile predicts, and None without one. `job` is set by
+    `shard_model`, and has the times that it measured.
     """
 
     status: Status
@@ -112,6 +114,7 @@ class PlanResult:
     phase_seconds: Mapping[str, float] = field(default_factory=dict, compare=False)
     history: tuple[Progress, ...] = field(default=(), compare=False)
     step_ms: float | None = None
+    job: JobRecord | None = None
 
     def choices(self) -> Iterator[tuple[Table, Option, tuple[int, ...]]]:
         """Yields each table, its option, and the rank of each of its shards."""

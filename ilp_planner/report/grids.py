@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ilp_planner.analysis.sizes import Size, SizeRating, Sizing
 from ilp_planner.problem.goals import CRITICAL_PATH, MAX_RANK, STEP_TIME, format_goal
+from ilp_planner.problem.job_record import RacedPlan
 from ilp_planner.problem.rating import GroupRating, Rating
 
 TIMES = "step", "max_rank", "critical path"
@@ -119,3 +120,18 @@ def devices(found: Sizing) -> Grid:
         for number, (size, cost) in enumerate(best)
     ]
     return Grid(("device", "offloading", "at", *bought), rows, words=3)
+
+
+def race(plans: Sequence[RacedPlan]) -> Grid:
+    rows = [
+        (
+            one.name,
+            one.sharding,
+            one.remark,
+            shown(one.measured_ms, "{:.4g} ms"),
+            shown(one.predicted_ms, "{:.4g} ms"),
+            str(one.steps or "-"),
+        )
+        for one in plans
+    ]
+    return Grid(("plan", "tables", "remark", "measured", "predicted", "steps timed"), rows, words=3)

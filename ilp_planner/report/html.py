@@ -122,6 +122,7 @@ def render_report(
         rows=rows,
         conditions=assumption_rows(result.problem),
         groups=groups and (grids.groups(groups), text.chosen_group(result, groups)),
+        job=result.job and (result.job, grids.race(result.job.race)),
         step=_step(result),
         figures=_figures(result, purposes),
         tables=tables,

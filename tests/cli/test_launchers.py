@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from ilp_planner import InvalidInputError
-from ilp_planner.commands.launchers import ranks_per_host, torchrun_variables
+from ilp_planner.launchers import ranks_per_host, torchrun_variables
 
 MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
 SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}

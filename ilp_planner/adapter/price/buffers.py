@@ -87,8 +87,9 @@ class TableStep:
         if not facts.pooled:  # The features' gradients are joined. Ids may have been reordered.
             is_reordered = kind == "row_wise" or table.demand.index_dedup or facts.variable_batches
             return whole + sent * max(self._encoded, 2 * is_reordered)
+        reorders = table.exchange.is_reordered and table.exchange.several_features
         if facts.variable_batches:  # Features are put in order, and repeated for their samples.
-            return whole + sent * (1 + max(1, self._encoded))
+            return whole * (1 + reorders) + sent * (1 + max(1, self._encoded))
         by_columns = kind in runtime.COLUMN_TYPES and table.exchange.several_features
         is_exchanged = LAYOUT_OF_TYPE[kind] != "every_rank" and table.ranks > 1
         # The gradient is cut out of the joined one, or put in column order. Then each rank's part
@@ -97,7 +98,7 @@ class TableStep:
         if kind == "data_parallel":  # Its own output stays, beside the joined one.
             copies = 2 * joins
         divides = facts.collection_has_mean and kind in runtime.ROW_TYPES
-        return whole * (copies + 2 * divides)
+        return whole * (copies + reorders + 2 * divides)
 
     def _holding(self, kind: str, share: float) -> float:
         """The same for a rank that also holds all columns, and gets this share of the ids."""

@@ -121,6 +121,7 @@ class DefaultEstimators(EnumeratorEstimators):
             facts.weight.shape[1],
             facts.weight.dtype,
             table.optimizer,
+            table.dense_states,
             table.cache,
             table.side,
             getattr(table.offers[0], "has_feature_processor", False),

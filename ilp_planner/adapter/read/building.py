@@ -52,7 +52,7 @@ def default_sharders() -> list[Any]:
 
 
 def declare_optimizer(weight: Any, name: str) -> None:
-    compat.declare_optimizer_class(weight, OPTIMIZER_CLASSES[name])
+    compat.declare_optimizer(weight, OPTIMIZER_CLASSES[name], {})
 
 
 def declare_missing_optimizers(

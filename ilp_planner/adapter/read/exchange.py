@@ -32,6 +32,7 @@ class Exchange:
         encodes: The copies of a message that quantizing makes, beside the quantized one.
         several_types, several_kernels: Its collection's outputs may be joined from these.
         several_features: Its collection has them, so column shards come back interleaved.
+        is_reordered: Its collection's pooled output may be copied once more, into another order.
     """
 
     types: frozenset[str] = frozenset()
@@ -43,6 +44,7 @@ class Exchange:
     several_types: bool = False
     several_kernels: bool = False
     several_features: bool = True
+    is_reordered: bool = False
 
 
 @dataclass(frozen=True)

@@ -147,6 +147,11 @@ def device_kind(backend: str) -> str:
         return "npu"
     if "gloo" in backend and "nccl" not in backend:
         return "cpu"
+    return accelerator_kind()
+
+
+def accelerator_kind() -> str:
+    """Returns `cpu` if the machine has none."""
     if torch.cuda.is_available():
         return "cuda"
     return "npu" if hasattr(torch, "npu") and torch.npu.is_available() else "cpu"

@@ -1,7 +1,7 @@
 """The TorchRec objects that say what there is to plan."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torchrec.distributed.planner.types import PlannerError, Topology
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.demand import Traffic
 from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
-from ilp_planner.adapter.read.tables import Constraints
+from ilp_planner.adapter.read.tables import Constraints, TableKey
 from ilp_planner.problem.replicas import Replicas
 
 
@@ -41,6 +41,9 @@ class ModelInputs(ModelSettings):
         device: The kind of device that runs the plan, if it is priced as another kind.
         index_dedup: Price sequence tables as if their sharder had `use_index_dedup`.
         replicas, job: They are given if `topology` is one sharding group of that larger one.
+        by_shard_model: `shard_model` runs the plan. It gives replicas their declared optimizers,
+            and puts each collection's output in order.
+        dense_trained: The replicas that it leaves to the dense optimizer all the same.
     """
 
     module: nn.Module
@@ -54,6 +57,8 @@ class ModelInputs(ModelSettings):
     index_dedup: bool = False
     replicas: Replicas | None = None
     job: Topology | None = None
+    by_shard_model: bool = False
+    dense_trained: Collection[TableKey] = ()
 
 
 def one_group(job: Topology, replicas: Replicas) -> Topology:

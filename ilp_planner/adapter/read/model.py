@@ -1,7 +1,7 @@
 """The first step of the pipeline, which reads a model's tables and what is offered for each."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property, partial
@@ -23,6 +23,11 @@ from ilp_planner.adapter.read.inputs import ModelInputs, ModelSettings, after_re
 from ilp_planner.adapter.read.kernels import CacheSettings, cache_settings
 from ilp_planner.adapter.read.offers import list_offers
 from ilp_planner.adapter.read.optimizers import OptimizerState, optimizer_state
+from ilp_planner.adapter.read.replica_optimizer import (
+    ReplicaOptimizer,
+    replica_optimizer,
+    replica_states,
+)
 from ilp_planner.adapter.read.reserved import Reserved, reserved_by
 from ilp_planner.adapter.read.side_buffers import SideBuffers, side_buffers
 from ilp_planner.adapter.read.tables import (
@@ -65,6 +70,7 @@ class ModelTable:
         ranks: The number of ranks that it is sharded over.
         is_copied: Several sharding groups each hold it.
         dense_states: The tensors of its size that the dense optimizer keeps, if it is replicated.
+        replica_optimizer: What trains it in place of the dense optimizer, if it is replicated.
     """
 
     facts: TableFacts
@@ -78,6 +84,7 @@ class ModelTable:
     ranks: int = 1
     is_copied: bool = False
     dense_states: int = ADAM_STATES
+    replica_optimizer: ReplicaOptimizer | None = None
 
     @cached_property
     def side(self) -> SideBuffers:
@@ -86,6 +93,11 @@ class ModelTable:
     @property
     def is_quantized(self) -> bool:
         return any(offer.compute_kernel.startswith("quant") for offer in self.offers)
+
+    @property
+    def trains_alike_as_replica(self) -> bool:
+        """Whether a replica has the fused kernel's update, and can load that kernel's state."""
+        return bool(self.replica_optimizer and self.replica_optimizer.matches_kernel)
 
     @property
     def could_dedup(self) -> bool:
@@ -177,6 +189,8 @@ def read_model(inputs: ModelInputs, check_time: Callable[[int], None] | None = N
         is_copied=bool(inputs.replicas and inputs.replicas.count > 1),
         dense_states=state_count(inputs.dense_optimizer or reserved.traced.optimizer),
     )
+    if inputs.by_shard_model:
+        tables = tuple(_under_shard_model(table, inputs.dense_trained) for table in tables)
     memory = _memory_under(inputs.enumerator)
     return Model(
         facts,
@@ -192,6 +206,14 @@ def read_model(inputs: ModelInputs, check_time: Callable[[int], None] | None = N
         reserved,
         *dense_size(inputs.module, facts),
     )
+
+
+def _under_shard_model(table: ModelTable, dense_trained: Collection[TableKey]) -> ModelTable:
+    facts, state = table.facts, table.optimizer
+    table = replace(table, exchange=replace(table.exchange, is_reordered=True))
+    if facts.key in dense_trained or (own := replica_optimizer(facts, state)) is None:
+        return table
+    return replace(table, replica_optimizer=own, dense_states=replica_states(facts, state, own))
 
 
 def _memory_under(enumerator: Any) -> Memory:

@@ -70,7 +70,7 @@ def stand_in_collection(tables: Sequence[Table]) -> nn.Module:
     for demand, weight in zip(map(saved_demand, tables), module.parameters(), strict=True):
         arguments: dict[str, Any] = {"optimizer": EmbOptimType[demand.optimizer]}
         arguments |= {"output_dtype": SparseType.FP16} if demand.output_bytes == 2 else {}
-        compat.declare_kernel_arguments(weight, arguments)
+        compat.declare_optimizer(weight, None, arguments)
     return module
 
 

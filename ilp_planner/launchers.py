@@ -6,6 +6,7 @@ from itertools import groupby
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.wording import format_list
 
+BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
 _LAUNCHERS = (
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
     ("MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK"),
@@ -19,6 +20,13 @@ Slurm comes last, since mpirun's tasks inherit an allocation's. A batch script t
 task has `SLURM_NTASKS` too, and not `SLURM_STEP_NUM_TASKS`.
 """
 _OTHER_LOCAL_RANKS = "PMI_LOCAL_RANK", "PALS_LOCAL_RANKID", "SLURM_LOCALID"
+
+
+def launched_ranks(environment: Mapping[str, str]) -> int:
+    """Returns how many processes a launcher started with this one. A batch script counts as one."""
+    names = "WORLD_SIZE", *(size for size, _, _ in _LAUNCHERS if size != "SLURM_NTASKS")
+    sizes = (environment.get(name, "") for name in names)
+    return next((int(size) for size in sizes if size.isdecimal()), 1)
 
 
 def torchrun_variables(environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,0 +1,211 @@
+"""Works out the plan under which a checkpoint was saved.
+
+Its chunks are the shards, and their files name the ranks. But a table in one chunk may have been
+`table_wise`, `column_wise` in one shard, or replicated, and each gives another order of outputs.
+The optimizer's state often tells which. Where it does not, the job is taken to have run the stock
+planner with the constraints that are given now.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from torchrec.distributed.types import ShardingPlan
+
+from ilp_planner.adapter.price.variants import split_by_torchrec
+from ilp_planner.adapter.read.kernels import cache_settings
+from ilp_planner.adapter.read.optimizers import optimizer_state
+from ilp_planner.adapter.read.output_order import output_order, output_positions
+from ilp_planner.adapter.read.tables import TableFacts, TableKey
+from ilp_planner.files.checkpoints import Checkpoint, SavedTensor, table_in
+from ilp_planner.problem.diff import Shardings, TableSharding, shardings_of
+from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.matching import full_name, match_tables
+from ilp_planner.sharding.joining import Tables
+from ilp_planner.sharding.marks import is_marked
+from ilp_planner.wording import format_list
+
+StockPlans = Callable[[int], list[ShardingPlan]]
+"""Returns what the stock planner would plan for so many ranks, or nothing if that takes long."""
+_REPLICATED, _COLUMNS = "data_parallel", "column_wise"
+_DENSE_STATE = re.compile(r".*\.(weight|bias)\.\w+")
+
+
+def saved_weights(checkpoint: Checkpoint, tables: Tables) -> dict[TableKey, SavedTensor]:
+    """Returns the checkpoint's tables that the model has, under the model's keys."""
+    weights = checkpoint.weights()
+    keys = match_tables({key: one.shape[1] for key, one in weights.items()}, _dims(tables))
+    if not keys:
+        found = format_list(map(full_name, weights)) or "no table"
+        raise InvalidInputError(
+            f"The checkpoint in {checkpoint.path} has {found}, and none of those is clearly one of "
+            f"this model's: {format_list(map(full_name, tables))}."
+        )
+    return {new: weights[old] for old, new in keys.items()}
+
+
+def _dims(tables: Tables) -> dict[TableKey, int]:
+    return {key: table.weight.shape[1] for key, table in tables.items()}
+
+
+def shardings_in(checkpoint: Checkpoint, tables: Tables, stock_plans: StockPlans) -> Shardings:
+    """Raises if the metadata leaves the order of the outputs open."""
+    weights = saved_weights(checkpoint, tables)
+    found: Shardings = {
+        key: _as_sharded(tables[key], one, checkpoint) for key, one in weights.items()
+    }
+    whole = [key for key, one in weights.items() if len(one.chunks) == 1]
+    if any(map(is_marked, weights.values())):
+        return _with_replicas(found, [key for key in whole if not is_marked(weights[key])])
+    states = _optimizer_states(checkpoint, tables)
+    if all(tables[key].constraint.sharding_types == [_REPLICATED] for key in found):
+        raise _not_shown(checkpoint, "whether shard_model sharded a model of replicas alone")
+    was_replica = {key: _was_replica(tables[key], states, checkpoint) for key in whole}
+    found = _with_replicas(found, [key for key in whole if was_replica[key]])
+    unknown = [key for key in whole if was_replica[key] is None]
+    readings = _readings(found, tables, [key for key in states if _is_fused(key, states)])
+    if unknown or len(readings) > 1:
+        plans = [shardings_of(plan) for plan in stock_plans(checkpoint.ranks)]
+        if same := [plan for plan in plans if _explains(plan, found, unknown)]:
+            return {key: same[0][key] for key in found}
+        replicas = [key for key in unknown if not plans or any(_is_replica(p[key]) for p in plans)]
+        if replicas:
+            raise _not_shown(checkpoint, f"whether {_names(replicas)} was replicated")
+        if len(readings) > 1:
+            labelled = [key for key in whole if readings[0][key] != readings[1][key]]
+            raise _not_shown(checkpoint, f"whether {_names(labelled)} was table_wise or {_COLUMNS}")
+    if cached := [key for key in found if _may_be_prefetched(tables[key])]:
+        raise _not_shown(checkpoint, f"whether {_names(cached)} had a prefetched cache")
+    return readings[0]
+
+
+def _names(keys: list[TableKey]) -> str:
+    return "each of " * (len(keys) > 1) + format_list(map(full_name, keys))
+
+
+def _not_shown(checkpoint: Checkpoint, question: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"The checkpoint in {checkpoint.path} does not show {question}, and the order of the "
+        "outputs that it was trained on depends on that. Give the old job's ShardingPlan as "
+        "previous: its model's `plan`, or what its planner returns for the same inputs. If it ran "
+        "shard_model, its folder will do."
+    )
+
+
+def _is_replica(sharding: TableSharding) -> bool:
+    return sharding.sharding_type == _REPLICATED
+
+
+def _with_replicas(found: Shardings, keys: list[TableKey]) -> Shardings:
+    return {
+        **found,
+        **{k: replace(found[k], sharding_type=_REPLICATED, kernel="dense") for k in keys},
+    }
+
+
+def _as_sharded(table: TableFacts, weight: SavedTensor, checkpoint: Checkpoint) -> TableSharding:
+    """Of the types that cut a table so, it takes the one that the stock planner prefers."""
+    chunks = sorted(weight.chunks, key=lambda chunk: chunk.offsets[::-1])
+    ranks = tuple(chunk.rank for chunk in chunks if chunk.rank is not None)
+    if len(ranks) < len(chunks):
+        raise _not_shown(checkpoint, f"which ranks held {table.full_name}")
+    by_rows, by_columns = (len({chunk.offsets[axis] for chunk in chunks}) > 1 for axis in (0, 1))
+    kinds = ["table_wise"] * (not by_columns) + [_COLUMNS, "table_column_wise"]
+    if by_rows:
+        kinds = ["row_wise"] * (len(chunks) == checkpoint.ranks) + ["table_row_wise"]
+        kinds = ["grid_shard"] if by_columns else kinds
+    kind = next((one for one in kinds if _allows(table, one)), kinds[0])
+    sizes = tuple((chunk.sizes[0], chunk.sizes[1]) for chunk in chunks)
+    offsets = tuple((chunk.offsets[0], chunk.offsets[1]) for chunk in chunks)
+    return TableSharding(kind, "fused", ranks, sizes, offsets)
+
+
+def _allows(table: TableFacts, kind: str) -> bool:
+    offered = table.sharder.sharding_types("cuda")
+    return kind in offered and kind in (table.constraint.sharding_types or [kind])
+
+
+def _may_be_prefetched(table: TableFacts) -> bool:
+    """Such a table has a kernel apart from the others, if it is cached."""
+    kernels = table.constraint.compute_kernels or ["fused_uvm_caching"]
+    is_prefetched = cache_settings(table, table.constraint.cache_params).is_prefetched
+    return is_prefetched and "fused_uvm_caching" in kernels
+
+
+def _optimizer_states(checkpoint: Checkpoint, tables: Tables) -> dict[TableKey, list[str]]:
+    """Returns the names of each table's states. The tables are in the checkpoint's order."""
+    states = defaultdict(list)
+    for key, state in filter(None, map(table_in, checkpoint.tensors)):
+        if state:
+            states[key].append(state)
+    keys = match_tables(dict.fromkeys(states), _dims(tables))
+    return {keys[key]: names for key, names in states.items() if key in keys}
+
+
+def _is_fused(key: TableKey, states: Mapping[TableKey, list[str]]) -> bool:
+    return f"{key[1]}.momentum1" in states.get(key, ())
+
+
+def _was_replica(
+    table: TableFacts, states: Mapping[TableKey, list[str]], checkpoint: Checkpoint
+) -> bool | None:
+    """A sharded table has its kernel's state, and a replica has the dense optimizer's."""
+    optimizer = optimizer_state(table)
+    if table.key in states:
+        return not _is_fused(table.key, states)
+    has_state = optimizer.bytes_per_element or optimizer.bytes_per_row
+    if has_state and any(_is_fused(key, states) for key in states):
+        return True
+    if table.constraint.sharding_types == [_REPLICATED] or not _allows(table, _REPLICATED):
+        return _allows(table, _REPLICATED)
+    others = (key for key in checkpoint.tensors if not table_in(key))
+    return False if any(map(_DENSE_STATE.fullmatch, others)) else None
+
+
+def _readings(found: Shardings, tables: Tables, listed: list[TableKey]) -> list[Shardings]:
+    """Adds the plan in which whole tables are `column_wise`, if that has another order.
+
+    Each rank `listed` its optimizer's state in the order of its outputs, which may rule one out.
+    """
+    relabelled = {
+        key: replace(found[key], sharding_type=_COLUMNS) for key in _may_be_columns(found, tables)
+    }
+    both = [found, {**found, **relabelled}]
+    if output_order(tables, both[0], {}) == output_order(tables, both[1], {}):
+        return [found]
+    listed = [key for key in listed if key in found]
+
+    def lists_so(reading: Shardings) -> bool:
+        at = output_positions(tables, reading, {})
+        return listed == sorted(listed, key=lambda key: (at[key].rank, at[key]))
+
+    return list(filter(lists_so, both)) or both
+
+
+def _may_be_columns(found: Shardings, tables: Tables) -> Iterator[TableKey]:
+    """Stock prefers `table_wise`, unless a constraint lists both or it tries one type for all."""
+    is_uniform = all(_is_cut_as_columns(tables[key], one) for key, one in found.items())
+    for key, one in found.items():
+        is_listed = _COLUMNS in (tables[key].constraint.sharding_types or ())
+        if one.sharding_type == "table_wise" and (is_uniform or is_listed):
+            yield key
+
+
+def _is_cut_as_columns(table: TableFacts, sharding: TableSharding) -> bool:
+    if _is_replica(sharding) or not _allows(table, _COLUMNS) or not sharding.shape:
+        return False
+    split = split_by_torchrec(sharding.shape, (1, 1), _COLUMNS, table.constraint.min_partition)
+    return split[0][1:] == sharding.sizes[0]
+
+
+def _explains(plan: Shardings, found: Shardings, unknown: list[TableKey]) -> bool:
+    """Whether the plan has just these shards. One that only replicates would match any ranks."""
+
+    def is_same(key: TableKey) -> bool:
+        planned, saved = plan[key], found[key]
+        if _is_replica(planned) or _is_replica(saved):
+            return _is_replica(planned) and (_is_replica(saved) or key in unknown)
+        return (planned.ranks, planned.sizes[0][1]) == (saved.ranks, saved.sizes[0][1])
+
+    return all(map(is_same, found)) and not all(_is_replica(plan[key]) for key in found)

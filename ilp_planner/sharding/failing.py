@@ -1,0 +1,91 @@
+"""Runs work that may fail on any rank, in process groups that can then be thrown away.
+
+The other ranks may be waiting for the failed one in a collective. NCCL's wait ends when its group
+is aborted, which a thread does once the failure shows in the store. Gloo's ends by a timeout.
+"""
+
+import gc
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ilp_planner.adapter import compat
+from ilp_planner.measure.job import Job
+from ilp_planner.sharding.parameters import TUNING
+from ilp_planner.wording import one_line
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Disposable:
+    """`job` has the same ranks as the `lasting` one, in groups of its own."""
+
+    lasting: Job
+    job: Job
+    failures_key: str
+
+    def attempt(self, work: Callable[[Job], T]) -> T | str:
+        """Returns the work's value, or on every rank the first failure. That spoils the groups."""
+        failure = None
+        try:
+            value = work(self.job)
+        except Exception as error:
+            order = compat.store_of(self.lasting.pg).add(self.failures_key, 1)
+            reason = one_line((str(error).strip().splitlines() or [""])[0])
+            failure = order, f"it failed on rank {self.job.rank}: {type(error).__name__}: {reason}"
+        _free_memory(self.job)
+        failures = list(filter(None, self.lasting.gather(failure)))
+        return min(failures)[1] if failures else value
+
+
+def _free_memory(job: Job) -> None:
+    gc.collect()  # Sharded modules have cycles of references.
+    if job.accelerators:
+        torch.get_device_module(job.device).empty_cache()
+
+
+@contextmanager
+def disposable_groups(job: Job, by_hosts: bool, wait_seconds: float) -> Iterator[Disposable]:
+    """Every rank calls this. Sharding types that span a host need groups `by_hosts` too."""
+    key = job.from_first(lambda: f"ilp_planner/{uuid.uuid4().hex}")
+    backend = dist.get_backend(job.pg)
+    with ExitStack() as stack:
+        groups: list[Any] = [dist.new_group(backend=backend)]
+        if by_hosts:
+            groups += stack.enter_context(compat.other_host_groups(job.device, backend))
+        for group in groups:
+            stack.callback(dist.destroy_process_group, group)
+            if "nccl" not in backend and "hccl" not in backend:  # Their timeouts end the process.
+                compat.set_timeout(group, max(wait_seconds, TUNING.least_wait_seconds))
+        if job.accelerators:
+            stack.enter_context(_aborting_on_failure(compat.store_of(job.pg), key, groups))
+        yield Disposable(job, replace(job, pg=groups[0]), key)
+
+
+@contextmanager
+def _aborting_on_failure(store: dist.Store, key: str, groups: Sequence[Any]) -> Iterator[None]:
+    done = threading.Event()
+
+    def watch() -> None:
+        is_last_look = False
+        while not is_last_look:
+            is_last_look = done.wait(TUNING.watch_seconds)
+            if store.add(key, 0):
+                for group in groups:
+                    group.abort()
+                return
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
