@@ -30,6 +30,7 @@ test-gpu:
 	$(PYTHON) -m venv .venv-gpu
 	.venv-gpu/bin/pip install --quiet torch==2.13.0 fbgemm-gpu==1.8.0 torchrec==1.8.0 --editable .
 	.venv-gpu/bin/torchrun --standalone --nproc-per-node gpu -m tests.on_device
+	.venv-gpu/bin/torchrun --standalone --nproc-per-node gpu examples/train_dlrm.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,19 +7,23 @@ torchrun --standalone --nproc-per-node 2 -m tests.on_device --device cpu
 import argparse
 import logging
 import os
+import shutil
 import sys
 import warnings
 from collections import Counter
 from dataclasses import replace
 from itertools import islice, product
+from tempfile import mkdtemp
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
-from ilp_planner import calibrate
+from ilp_planner import calibrate, load_checkpoint
 from ilp_planner.costs.profile import COLLECTIVES
 from tests.peak import cases, steps
-from tests.support.gloo import CPU
+from tests.support import jobs
+from tests.support.gloo import CPU, copy_weights
 from tests.sweep import step
 from tests.sweep.cases import AXES, CLUSTERS, Case, drawn
 from tests.sweep.run import FAILS, MATCHES, plan_case
@@ -92,6 +96,24 @@ def check_calibration(device, seconds):
     return len(wanted - found)
 
 
+def check_shard_model(seconds):
+    """A first start races, and a restart loads its checkpoint. A wrong number ends the job."""
+    setting, folder = jobs.Setting(sequences={"s": 30, "t": 40}, frozen=("e",)), from_first(mkdtemp)
+    kinds = {"a": "row_wise", "b": "data_parallel", "c": "table_wise", "d": "data_parallel"}
+    model, unsharded = (
+        setting.sharded(kinds, folder=folder, seconds=seconds),
+        jobs.Unsharded(setting),
+    )
+    copy_weights(unsharded.model, model)
+    unsharded.assert_is_matched_by(model, range(3))
+    dcp.save(jobs.state_of(model), checkpoint_id=f"{folder}/step")
+    model = setting.sharded(kinds, folder=folder)
+    load_checkpoint(jobs.state_of(model), f"{folder}/step")
+    unsharded.assert_is_matched_by(model, range(3, 5))
+    from_first(lambda: shutil.rmtree(folder))
+    say("shard_model learns as the unsharded model does, across a restart")
+
+
 def main():
     parser = argparse.ArgumentParser("tests.on_device", description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
@@ -108,6 +130,7 @@ def main():
     CLUSTERS[THIS_JOB] = dist.get_world_size(), dist.get_world_size(), 1
     failures = check_memory(device, args.cases) + check_training(device, args.cases)
     failures += check_calibration(device, args.seconds)
+    check_shard_model(args.seconds)
     say(f"{failures} checks failed." if failures else f"All checks hold on {args.device}.")
     dist.barrier()
     dist.destroy_process_group()

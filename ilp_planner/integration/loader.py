@@ -72,6 +72,7 @@ def load_sharding_plan(
     is_assumed = has_old_count(result.problem) and has_replicas and not dense_optimizer
     _refuse(path, faults, _ASSUMED_ADAM if is_assumed else "")
     warn(*findings, *(_recomputing(path, result) if module is None else ()))
+    warn(*_of_shard_model(path, result))
     return plan
 
 
@@ -81,6 +82,15 @@ def _recomputing(path: PathLike, result: PlanResult) -> Iterator[str]:
         yield (
             f"The plan in {path} fits only if the model has had "
             f"apply_checkpoints(model, {list(points)!r})."
+        )
+
+
+def _of_shard_model(path: PathLike, result: PlanResult) -> Iterator[str]:
+    if result.job:
+        yield (
+            f"The plan in {path} is shard_model's, which also gives replicas their optimizers and "
+            "keeps the order of outputs. DistributedModelParallel does neither, so to go on with "
+            "that job, give its folder to shard_model."
         )
 
 
@@ -137,6 +147,7 @@ class ILPPlanLoader(compat.PlanLoader):
     def _review(self, result: PlanResult) -> Iterator[str]:
         """Finds what the stock planner leaves unchecked, or undoes."""
         yield from _recomputing(self.path, result)
+        yield from _of_shard_model(self.path, result)
         if self._planned_for is None:
             yield (
                 f"The plan in {self.path} is not checked against the devices. Give ILPPlanLoader "
@@ -178,6 +189,7 @@ def offered_by(planner: Any, request: Request) -> Saved | None:
         result = _saved_result(loader.path)
         if result is None:
             return None
+        warn(*(() if request.by_shard_model else _of_shard_model(loader.path, result)))
         return Saved(result, os.fspath(loader.path), loader._moves_tolerance, loader._saves)
     if loader is not None:
         after_reservation(request)  # TorchRec's hash covers what the reservation leaves.

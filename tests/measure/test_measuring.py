@@ -29,7 +29,7 @@ from ilp_planner.costs.timeline import PHASES
 from ilp_planner.measure import parameters
 from ilp_planner.measure.job import Job, join
 from ilp_planner.measure.stand_ins import stand_in_batch, stand_in_step
-from ilp_planner.measure.steps import _on_device
+from ilp_planner.measure.steps import on_devices_of
 from tests.support.gloo import CPU, batch_for, on_ranks
 from tests.support.models import (
     META,
@@ -255,7 +255,7 @@ def test_shards_go_to_the_devices_that_the_ranks_really_have():
     job = Job(None, torch.device("cuda"), 0, 4, 2, 4, 2**30, ("cuda:0", "cuda:1") * 2)
     made = planner(cluster(4), {"a": only("row_wise")})
     part = made.plan(Model(ebc=[bag("a")]), sharders()).plan["ebc"]
-    placed = [str(shard.placement) for shard in _on_device(part, job)["a"].sharding_spec.shards]
+    placed = [str(shard.placement) for shard in on_devices_of(job, part)["a"].sharding_spec.shards]
     assert placed == ["rank:0/cuda:0", "rank:1/cuda:1", "rank:2/cuda:0", "rank:3/cuda:1"]
     assert str(part["a"].sharding_spec.shards[3].placement) == "rank:3/cuda:3"
 
