@@ -77,7 +77,7 @@ def run_stock(request: Request, timeout_seconds: float | None, **arguments: Any)
     logging.root.addFilter(_is_worth_logging)
     try:
         plan, error = stock.plan(request.module, list(request.sharders)), ""
-    except (PlannerError, RuntimeError) as failure:
+    except (PlannerError, RuntimeError, ValueError) as failure:
         plan, error = None, str(failure).strip().splitlines()[0]
     finally:
         logging.root.removeFilter(_is_worth_logging)

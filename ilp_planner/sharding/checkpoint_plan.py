@@ -2,11 +2,9 @@
 
 Its chunks are the shards, and their files name the ranks. But a table in one chunk may have been
 `table_wise`, `column_wise` in one shard, or replicated, and each gives another order of outputs.
-The optimizer's state often tells which. Where it does not, the job is taken to have run the stock
-planner with the constraints that are given now.
+The optimizer's state often tells which, and so does a plan of stock's that has just these shards.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -20,7 +18,7 @@ from ilp_planner.adapter.read.output_order import output_order, output_positions
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
 from ilp_planner.files.checkpoints import Checkpoint, SavedTensor, table_in
 from ilp_planner.problem.diff import Shardings, TableSharding, shardings_of
-from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.matching import full_name, match_tables
 from ilp_planner.sharding.joining import Tables
 from ilp_planner.sharding.marks import is_marked
@@ -29,7 +27,7 @@ from ilp_planner.wording import format_list
 StockPlans = Callable[[int], list[ShardingPlan]]
 """Returns what the stock planner would plan for so many ranks, or nothing if that takes long."""
 _REPLICATED, _COLUMNS = "data_parallel", "column_wise"
-_DENSE_STATE = re.compile(r".*\.(weight|bias)\.\w+")
+_DENSE_STATES = {"sum", "exp_avg", "momentum_buffer", "square_avg", "step"}
 
 
 def saved_weights(checkpoint: Checkpoint, tables: Tables) -> dict[TableKey, SavedTensor]:
@@ -49,6 +47,20 @@ def _dims(tables: Tables) -> dict[TableKey, int]:
     return {key: table.weight.shape[1] for key, table in tables.items()}
 
 
+def ran_shard_model(checkpoint: Checkpoint) -> bool:
+    """A model of replicas alone has no mark, but may have state that no kernel would save so."""
+    weights, ranks = checkpoint.weights(), {}
+    for name, tensor in checkpoint.tensors.items():
+        if (at := table_in(name)) and at[1].startswith(f"{at[0][1]}."):
+            ranks[at[0][1], at[1].partition(".")[2]] = {chunk.rank for chunk in tensor.chunks}
+    return any(
+        is_marked(one)
+        or (name, "step") in ranks
+        or ranks.get((name, "momentum1"), set()) - {chunk.rank for chunk in one.chunks}
+        for (_, name), one in weights.items()
+    )
+
+
 def shardings_in(checkpoint: Checkpoint, tables: Tables, stock_plans: StockPlans) -> Shardings:
     """Raises if the metadata leaves the order of the outputs open."""
     weights = saved_weights(checkpoint, tables)
@@ -56,28 +68,45 @@ def shardings_in(checkpoint: Checkpoint, tables: Tables, stock_plans: StockPlans
         key: _as_sharded(tables[key], one, checkpoint) for key, one in weights.items()
     }
     whole = [key for key, one in weights.items() if len(one.chunks) == 1]
-    if any(map(is_marked, weights.values())):
+    if ran_shard_model(checkpoint):
         return _with_replicas(found, [key for key in whole if not is_marked(weights[key])])
-    states = _optimizer_states(checkpoint, tables)
     if all(tables[key].constraint.sharding_types == [_REPLICATED] for key in found):
         raise _not_shown(checkpoint, "whether shard_model sharded a model of replicas alone")
+    states = _optimizer_states(checkpoint, tables)
     was_replica = {key: _was_replica(tables[key], states, checkpoint) for key in whole}
     found = _with_replicas(found, [key for key in whole if was_replica[key]])
     unknown = [key for key in whole if was_replica[key] is None]
-    readings = _readings(found, tables, [key for key in states if _is_fused(key, states)])
-    if unknown or len(readings) > 1:
-        plans = [shardings_of(plan) for plan in stock_plans(checkpoint.ranks)]
-        if same := [plan for plan in plans if _explains(plan, found, unknown)]:
-            return {key: same[0][key] for key in found}
-        replicas = [key for key in unknown if not plans or any(_is_replica(p[key]) for p in plans)]
-        if replicas:
-            raise _not_shown(checkpoint, f"whether {_names(replicas)} was replicated")
-        if len(readings) > 1:
-            labelled = [key for key in whole if readings[0][key] != readings[1][key]]
-            raise _not_shown(checkpoint, f"whether {_names(labelled)} was table_wise or {_COLUMNS}")
+    listed = [key for key in states if key in found and _is_fused(key, states)]
+
+    def lists_so(reading: Shardings) -> bool:
+        """Each rank listed its optimizer's state in the order of its outputs."""
+        at = output_positions(tables, reading, {})
+        return listed == sorted(listed, key=lambda key: (at[key].rank, at[key]))
+
+    plans = [shardings_of(plan) for plan in stock_plans(checkpoint.ranks)] if whole else []
+    for plan in plans:
+        if _explains(plan, found, unknown) and lists_so(plan):
+            return {key: plan[key] for key in found}
+    if replicas := [key for key in unknown if not plans or any(_is_replica(p[key]) for p in plans)]:
+        raise _not_shown(checkpoint, f"whether {_names(replicas)} was replicated")
+    readings = list(filter(lists_so, _readings(found, tables)))
+    in_doubt = [key for key in whole if not _is_replica(found[key]) and _has_choice(tables[key])]
+    if len(readings) != 1:
+        raise _not_shown(checkpoint, f"which sharding type {_names(in_doubt or list(found))} had")
     if cached := [key for key in found if _may_be_prefetched(tables[key])]:
         raise _not_shown(checkpoint, f"whether {_names(cached)} had a prefetched cache")
+    if in_doubt:
+        warn(
+            f"The checkpoint in {checkpoint.path} has {format_list(map(full_name, in_doubt))} in "
+            f"one piece, which is read as {readings[0][in_doubt[0]].sharding_type}. If the old job "
+            "gave any of those another sharding type, its outputs had another order: then pass "
+            "its constraints, or its ShardingPlan as previous."
+        )
     return readings[0]
+
+
+def _has_choice(table: TableFacts) -> bool:
+    return len(table.constraint.sharding_types or ()) != 1
 
 
 def _names(keys: list[TableKey]) -> str:
@@ -87,9 +116,9 @@ def _names(keys: list[TableKey]) -> str:
 def _not_shown(checkpoint: Checkpoint, question: str) -> InvalidInputError:
     return InvalidInputError(
         f"The checkpoint in {checkpoint.path} does not show {question}, and the order of the "
-        "outputs that it was trained on depends on that. Give the old job's ShardingPlan as "
-        "previous: its model's `plan`, or what its planner returns for the same inputs. If it ran "
-        "shard_model, its folder will do."
+        "outputs that it was trained on depends on that. Pass the old job's constraints, or give "
+        "its ShardingPlan as previous: its model's `plan`, or what its planner returns for the "
+        "same inputs. If it ran shard_model, its folder will do."
     )
 
 
@@ -159,28 +188,17 @@ def _was_replica(
         return True
     if table.constraint.sharding_types == [_REPLICATED] or not _allows(table, _REPLICATED):
         return _allows(table, _REPLICATED)
-    others = (key for key in checkpoint.tensors if not table_in(key))
-    return False if any(map(_DENSE_STATE.fullmatch, others)) else None
+    others = (key.rpartition(".")[2] for key in checkpoint.tensors if not table_in(key))
+    return None if _DENSE_STATES.isdisjoint(others) else False
 
 
-def _readings(found: Shardings, tables: Tables, listed: list[TableKey]) -> list[Shardings]:
-    """Adds the plan in which whole tables are `column_wise`, if that has another order.
-
-    Each rank `listed` its optimizer's state in the order of its outputs, which may rule one out.
-    """
-    relabelled = {
+def _readings(found: Shardings, tables: Tables) -> list[Shardings]:
+    """Adds the plan in which whole tables are `column_wise`, if that has another order."""
+    other = dict(found) | {
         key: replace(found[key], sharding_type=_COLUMNS) for key in _may_be_columns(found, tables)
     }
-    both = [found, {**found, **relabelled}]
-    if output_order(tables, both[0], {}) == output_order(tables, both[1], {}):
-        return [found]
-    listed = [key for key in listed if key in found]
-
-    def lists_so(reading: Shardings) -> bool:
-        at = output_positions(tables, reading, {})
-        return listed == sorted(listed, key=lambda key: (at[key].rank, at[key]))
-
-    return list(filter(lists_so, both)) or both
+    is_alike = output_order(tables, found, {}) == output_order(tables, other, {})
+    return [found] if is_alike else [found, other]
 
 
 def _may_be_columns(found: Shardings, tables: Tables) -> Iterator[TableKey]:

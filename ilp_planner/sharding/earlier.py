@@ -21,10 +21,15 @@ from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.job_record import Inherited
 from ilp_planner.problem.matching import full_name, match_tables
 from ilp_planner.problem.result import PlanResult
-from ilp_planner.sharding.checkpoint_plan import StockPlans, saved_weights, shardings_in
+from ilp_planner.sharding.checkpoint_plan import (
+    StockPlans,
+    ran_shard_model,
+    saved_weights,
+    shardings_in,
+)
 from ilp_planner.sharding.folder import PLAN_FILE
 from ilp_planner.sharding.joining import Tables
-from ilp_planner.sharding.marks import has_inherited, is_marked
+from ilp_planner.sharding.marks import has_inherited
 from ilp_planner.wording import format_list
 
 
@@ -61,7 +66,7 @@ def read_earlier(
             f"its replicas' training, and only its {PLAN_FILE} shows those. Give that job's "
             "folder, or its model's `plan`, as previous."
         )
-    if any(map(is_marked, weights)):
+    if ran_shard_model(checkpoint):
         return EarlierJob(shardings, Inherited())
     return EarlierJob(shardings, _as_torchrec_ran(tables, shardings, {}))
 
@@ -104,9 +109,8 @@ def _as_torchrec_ran(
 ) -> Inherited:
     """Without `shard_model`, outputs follow the plan, and no replica has its declared optimizer."""
     order = output_order(tables, shardings, entries)
-    own = tuple(key for key in tables if key in shardings)
-    replicas = (tables[key] for key in own if shardings[key].kernel == "dense")
+    replicas = (tables[key] for key in order if shardings[key].kernel == "dense")
     declared = (
         t.key for t in replicas if replica_optimizer(t, optimizer_state(t)) and not is_frozen(t)
     )
-    return Inherited(() if order == own else order, tuple(declared))
+    return Inherited(order, tuple(declared))

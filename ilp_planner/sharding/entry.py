@@ -43,7 +43,7 @@ def shard_model(
     """Measures the job, races a few plans, and returns the model sharded under the fastest.
 
     Call it on every rank, in place of `DistributedModelParallel`. Whatever the plan, each table is
-    trained by its declared optimizer, and each collection's output is in its own order. A failure
+    trained by its declared optimizer, and each collection's output is in its own order. Bad input
     raises the same `PlanningError` on every rank.
 
     Args:
@@ -58,8 +58,8 @@ def shard_model(
         options: Any keyword of `ILPShardingPlanner`, which comes before what is found out here.
     """
     job = join_job(device)
+    job.on_all(lambda: _check_arguments(sharders, seconds, options))
     sharders = list(get_default_sharders() if sharders is None else sharders)
-    job.on_all(lambda: _check_arguments(seconds, options))
     seconds = job.from_first(lambda: seconds)
     with _keeping_generators(job), quieting_torchrec(), torch.enable_grad():
         inputs = find_inputs(job, model, batches, sharders, options)
@@ -85,10 +85,12 @@ def _conclude(start: Start, planned: PlannedModel) -> None:
         say(f"Reused the plan in {start.saved.source}, and timed nothing.")
 
 
-def _check_arguments(seconds: float, options: dict[str, Any]) -> None:
+def _check_arguments(sharders: Any, seconds: float, options: dict[str, Any]) -> None:
+    if not isinstance(sharders, Iterable | None):
+        raise InvalidInputError(f"sharders must be a list, such as [{type(sharders).__name__}()].")
     require_number("seconds", seconds)
     known = [
-        *inspect.signature(shard_model).parameters,
+        *(name for name in inspect.signature(shard_model).parameters if name != "options"),
         *inspect.signature(ILPShardingPlanner).parameters,
     ]
     for name in options.keys() - set(known):

@@ -8,6 +8,7 @@ import gc
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ilp_planner.adapter import compat
+from ilp_planner.launchers import BACKENDS
 from ilp_planner.measure.job import Job
 from ilp_planner.sharding.parameters import TUNING
 from ilp_planner.wording import one_line
@@ -55,14 +57,16 @@ def _free_memory(job: Job) -> None:
 def disposable_groups(job: Job, by_hosts: bool, wait_seconds: float) -> Iterator[Disposable]:
     """Every rank calls this. Sharding types that span a host need groups `by_hosts` too."""
     key = job.from_first(lambda: f"ilp_planner/{uuid.uuid4().hex}")
-    backend = dist.get_backend(job.pg)
+    backend = dist.get_backend(job.pg).replace("undefined", BACKENDS[job.device.type])
     with ExitStack() as stack:
         groups: list[Any] = [dist.new_group(backend=backend)]
         if by_hosts:
             groups += stack.enter_context(compat.other_host_groups(job.device, backend))
         for group in groups:
             stack.callback(dist.destroy_process_group, group)
-            if "nccl" not in backend and "hccl" not in backend:  # Their timeouts end the process.
+            if job.accelerators:  # A timeout would end the process, and only a used group aborts.
+                dist.all_reduce(torch.zeros(1, device=job.device), group=group)
+            else:
                 compat.set_timeout(group, max(wait_seconds, TUNING.least_wait_seconds))
         if job.accelerators:
             stack.enter_context(_aborting_on_failure(compat.store_of(job.pg), key, groups))
@@ -78,8 +82,8 @@ def _aborting_on_failure(store: dist.Store, key: str, groups: Sequence[Any]) -> 
         while not is_last_look:
             is_last_look = done.wait(TUNING.watch_seconds)
             if store.add(key, 0):
-                for group in groups:
-                    group.abort()
+                with ThreadPoolExecutor(len(groups)) as pool:  # One abort may wait for another.
+                    list(pool.map(lambda group: group.abort(), groups))
                 return
 
     thread = threading.Thread(target=watch, daemon=True)

@@ -74,8 +74,9 @@ def find_inputs(
     )
     dense = DenseMemory(options.get("storage_reservation"), "reserved as storage_reservation says")
     if job.from_first(lambda: dense.reservation is None):
-        size = options.get("batch_size") or workload.batch_size
-        dense = dense_memory(job, model, workload, options.get("dense_optimizer"), size)
+        size = job.from_first(lambda: options.get("batch_size") or workload.batch_size)
+        optimizer = job.from_first(lambda: options.get("dense_optimizer"))
+        dense = dense_memory(job, model, workload, optimizer, size)
 
     def arguments() -> dict[str, Any]:
         topology = options.get("topology") or detected

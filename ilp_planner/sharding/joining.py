@@ -30,15 +30,28 @@ def join_job(device: torch.device | str | None) -> Job:
             "torch.distributed.init_process_group first, on every rank."
         )
     usual = device_kind(str(dist.get_backend())) if dist.is_initialized() else accelerator_kind()
-    chosen = torch.device(device or usual)
-    if chosen.type not in BACKENDS:
-        raise InvalidInputError(f"device must be one of {format_list(BACKENDS)}, not {chosen}.")
+    fault = _fault_of(device or usual)
+    chosen = torch.device(usual if fault else device or usual)
     if chosen.type != "cpu":
         runtime = torch.get_device_module(chosen)
         runtime.set_device(_own_index(runtime) if chosen.index is None else chosen.index)
     if not dist.is_initialized():
         dist.init_process_group(BACKENDS[chosen.type], store=dist.HashStore(), rank=0, world_size=1)
-    return join(None, "shard_model", chosen.type)
+    job = join(None, "shard_model", chosen.type)
+    for rank, words in enumerate(job.gather(fault)):
+        if words:
+            raise InvalidInputError(f"On rank {rank}: {words}")
+    return job
+
+
+def _fault_of(device: torch.device | str) -> str:
+    kind, _, index = str(device).partition(":")
+    if kind not in BACKENDS or not (index or "0").isdecimal():
+        return f"device must be one of {format_list(BACKENDS)}, not {str(device)!r}."
+    count = getattr(torch, kind).device_count() if hasattr(torch, kind) else 0
+    if kind != "cpu" and int(index or 0) >= count:
+        return f"device is {device}, and torch finds {count} of that kind. Leave it out."
+    return ""
 
 
 def _own_index(runtime: Any) -> int:

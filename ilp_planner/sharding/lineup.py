@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ilp_planner.adapter.read.host_memory import host_bytes
 from ilp_planner.adapter.write.options import decode, sharding_plan
 from ilp_planner.measure.job import Job
 from ilp_planner.planning.pipeline import PlannedModel
-from ilp_planner.problem.data import Plan, device_tier
+from ilp_planner.problem.data import Plan
 from ilp_planner.problem.goals import goal_named
 from ilp_planner.problem.job_record import RacedPlan
 from ilp_planner.problem.result import PlanResult, figures_of
@@ -84,16 +85,16 @@ def _why_not_time(job: Job, best: PlannedModel, result: PlanResult) -> str:
     """A race holds a copy of each shard, beside any tables that are not on the meta device."""
     if any(option.kernel == "key_value" for _, option, _ in result.choices()):
         return "the key_value kernel would write to the job's own storage"
-    tier, facts = device_tier(job.device.type), best.catalog.model.facts.values()
-    held = sum(t.weight.nbytes for t in facts if t.weight.is_cpu) if tier == "ddr" else 0
-    needed = max(
-        getattr(load, f"{tier}_bytes") + getattr(rank, f"batch_{tier}_bytes")
-        for load, rank in zip(result.rank_loads, result.problem.ranks, strict=True)
-    )
-    if needed > (free := max(0, job.free_bytes - held)):
-        return (
-            f"a copy of the shards needs {format_bytes(needed)}, and {format_bytes(free)} is free"
+    held = sum(t.weight.nbytes for t in best.catalog.model.facts.values() if t.weight.is_cpu)
+    room = {"hbm": job.free_bytes, "ddr": host_bytes() // job.ranks_per_machine - held}
+    for tier, free in room.items():
+        needed = max(
+            getattr(load, f"{tier}_bytes") + getattr(rank, f"batch_{tier}_bytes")
+            for load, rank in zip(result.rank_loads, result.problem.ranks, strict=True)
         )
+        if needed > (free := max(0, free if job.accelerators else job.free_bytes - held)):
+            needs, has = format_bytes(needed), format_bytes(free)
+            return f"a copy of the shards needs {needs}, and {has} is free"
     return ""
 
 
@@ -123,8 +124,8 @@ def outcome_of(lineup: Lineup, timings: Sequence[Timing]) -> Outcome:
     }
     chosen = list(rows.values())[winner(timings)]
     stock = rows[lineup.stock] if lineup.stock else RacedPlan(STOCK)
-    remarks = [stock.remark, lineup.stock_remark]
-    remarks += [f"it is the same as {stock.name}"] * (stock.name != STOCK)
+    same = "" if stock.name == STOCK else f"it is the same as {stock.name}"
+    remarks = same, stock.remark, lineup.stock_remark
     stock = rows[STOCK] = replace(stock, name=STOCK, remark="; ".join(filter(None, remarks)))
     result = lineup.results[chosen.name]
     if chosen.measured_ms is None:
@@ -133,7 +134,8 @@ def outcome_of(lineup: Lineup, timings: Sequence[Timing]) -> Outcome:
     if stock.measured_ms is None:
         words += f" Stock's was not timed: {stock.remark}."
     else:
-        words += f" Stock's: {stock.measured_ms:.4g} ms."
+        tie = ", a tie within the noise" if stock.measured_ms < chosen.measured_ms else ""
+        words += f" Stock's: {stock.measured_ms:.4g} ms{tie}."
     return Outcome(result, tuple(rows.values()), words)
 
 

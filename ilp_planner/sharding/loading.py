@@ -13,9 +13,11 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from ilp_planner.files.checkpoints import Checkpoint, read_checkpoint, table_in
 from ilp_planner.files.text import PathLike
 from ilp_planner.measure.job import join
-from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.matching import Key, match_tables
-from ilp_planner.wording import suggest
+from ilp_planner.sharding.checkpoint_plan import ran_shard_model
+from ilp_planner.sharding.marks import has_inherited, has_own_order
+from ilp_planner.wording import format_list, suggest
 
 
 def load_checkpoint(state: dict[str, Any], folder: PathLike) -> None:
@@ -49,12 +51,47 @@ class _GrowingPlanner(dcp.DefaultLoadPlanner):
     ) -> None:
         super().set_up_planner(state_dict, metadata, is_coordinator)
         self._saved = metadata.state_dict_metadata
+        self._weight_keys: dict[str, dict[Key, str]] = {}
+        for key in self.state_dict:
+            if (at := table_in(key)) and not at[1]:
+                self._weight_keys.setdefault(at[0][1], {})[at[0]] = key
 
     def create_local_plan(self) -> dcp.LoadPlan:
+        self._check_order()
         wanted = self._without_new_tables()
         entries = {key: self._at_new_size(key, value) for key, value in wanted.items()}
         plan = create_default_local_load_plan(wanted, dcp.Metadata(entries))
         return replace(plan, items=list(map(self._from_saved_chunk, plan.items)))
+
+    def create_global_plan(self, global_plan: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        """Only the first rank runs this, and sees what any rank reads."""
+        read = {item.storage_index.fqn for plan in global_plan for item in plan.items}
+        parts = {key.partition(".")[0] for key in self.state_dict}
+        if left := [
+            k for k in self._checkpoint.tensors if k not in read and k.split(".")[0] in parts
+        ]:
+            warn(
+                f"Nothing was loaded from {format_list(left, 3)} in {self._checkpoint.path}, which "
+                "the state lacks. If a table was renamed, restore its name. A dense optimizer that "
+                "makes its state in its first step needs init_state() before it is loaded."
+            )
+        return super().create_global_plan(global_plan)
+
+    def _check_order(self) -> None:
+        """The order of the outputs is fixed when the model is sharded."""
+        checkpoint, is_own = self._checkpoint, has_own_order(self.state_dict.values())
+        is_inherited = any(map(has_inherited, checkpoint.weights().values()))
+        is_ours = ran_shard_model(checkpoint)
+        if is_own and (is_inherited or (checkpoint.ranks > 1 and not is_ours)):
+            way_out = "that job's folder" if is_inherited else "the checkpoint"
+        elif is_own is False and is_ours and not is_inherited:
+            way_out = "the checkpoint"
+        else:
+            return
+        raise InvalidInputError(
+            f"The checkpoint in {checkpoint.path} may have been trained on another order of "
+            f"outputs than this model has. Give {way_out} to shard_model as previous."
+        )
 
     def _without_new_tables(self) -> dict[str, Any]:
         """A table is new if the checkpoint has none of its name, so a wrong prefix is an error."""
@@ -98,7 +135,7 @@ class _GrowingPlanner(dcp.DefaultLoadPlanner):
 
     def _rows_of(self, table: Key) -> tuple[int, int] | None:
         """Returns the rows of the saved weights and of the model's, for a key of either state."""
-        keys = {at[0]: key for key in self.state_dict if (at := table_in(key)) and not at[1]}
+        keys = self._weight_keys.get(table[1], {})
         found = match_tables({table: None}, dict.fromkeys(keys, 0))
         if not found or (key := keys[found[table]]) not in self._saved:
             return None

@@ -5,9 +5,11 @@ checkpoints from loading into ours. So the mark is the `memory_format` in the me
 sharded table, which `torch.distributed.checkpoint` saves and does not use.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from ilp_planner.adapter import compat
 from ilp_planner.files.checkpoints import SavedTensor
@@ -30,3 +32,10 @@ def is_marked(weight: SavedTensor) -> bool:
 def has_inherited(weight: SavedTensor) -> bool:
     """Whether that job went on from another one, in a way that only its plan file shows."""
     return weight.memory_format == _INHERITING
+
+
+def has_own_order(weights: Iterable[Any]) -> bool | None:
+    """Whether a model's weights are of a job that inherited nothing. None if they have no mark."""
+    sharded = (one.metadata() for one in weights if isinstance(one, ShardedTensor))
+    marks = {str(one.tensor_properties.memory_format).removeprefix("torch.") for one in sharded}
+    return _PLAIN in marks if marks & {_PLAIN, _INHERITING} else None

@@ -69,7 +69,5 @@ def stock_rival(best: PlannedModel, seconds: float) -> tuple[Plan | None, str]:
     if checked.faults:
         return None, format_list(checked.faults, 1)
     if checked.problem.tables != problem.tables:
-        return None, "it changes training" + ", or would not load the checkpoint" * bool(
-            request.previous
-        )
+        return None, "it changes training or checkpoints, or replicates the largest table"
     return checked.plan, "its search was cut short" if run.stopped else ""

@@ -75,6 +75,8 @@ def read_start(inputs: JobInputs, path: PathLike | None, previous: Any) -> Start
     )
     if previous is not None:
         earlier = read_earlier(previous, inputs.tables, partial(_stock_plans, inputs), saved_job)
+        if saved_job:  # Tables may have been added since `previous`.
+            earlier = replace(earlier, shardings={**saved_job.shardings, **earlier.shardings})
     is_same_cluster = (
         folder.profile and cluster_of(inputs.job).items() <= folder.profile.measured_on.items()
     )
@@ -117,7 +119,7 @@ def reused_plan(inputs: JobInputs, start: Start) -> PlannedModel | None:
     problem = problem_of(request, catalog)
     if start.saved and start.saved_job:
         checked = check_plan(catalog, problem, start.saved_job.shardings, request.budgets)
-        if not (changes := _changes_since(start, catalog, checked)):
+        if not (changes := _changes_since(start, request, catalog, checked)):
             assert checked.plan is not None
             solution = Solution(checked.problem, checked.plan, 0.0)
             planned = finish(Solved(request, catalog, solution, is_reused=True), search)
@@ -130,7 +132,9 @@ def reused_plan(inputs: JobInputs, start: Start) -> PlannedModel | None:
     return None
 
 
-def _changes_since(start: Start, catalog: Catalog, checked: CheckedPlan) -> list[str]:
+def _changes_since(
+    start: Start, request: Request, catalog: Catalog, checked: CheckedPlan
+) -> list[str]:
     """Lists why the saved plan cannot run as it is."""
     assert start.saved and start.saved_job and start.earlier
     problem, old, shardings = checked.problem, start.saved.plan, start.saved_job.shardings
@@ -145,6 +149,6 @@ def _changes_since(start: Start, catalog: Catalog, checked: CheckedPlan) -> list
         return resized or checked.faults
     loading = loading_checkpoints(problem, start.earlier.shardings, catalog.model).tables
     chosen = zip(loading, choices_of(problem, checked.plan), strict=True)
-    loads = all(option in table.options for table, (_, option, _) in chosen)
+    loads = not request.keep_checkpoints or all(one in t.options for t, (_, one, _) in chosen)
     is_alike = start.saved_job.inherited == start.inherited
     return [] if loads and is_alike else ["it does not go on from previous"]

@@ -15,7 +15,7 @@ from ilp_planner.measure.features import Features, features_by_module
 from ilp_planner.measure.job import Job
 from ilp_planner.measure.scan import Scan, TableCounts, pool_over_ranks, scan_batches
 from ilp_planner.measure.traffic import doubts_of_scan, traffic_in
-from ilp_planner.problem.errors import warn
+from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.sharding.joining import Tables
 from ilp_planner.sharding.parameters import TUNING
 
@@ -40,10 +40,16 @@ def sample_workload(job: Job, model: nn.Module, tables: Tables, batches: Iterabl
     def read() -> Workload:
         sample = list(islice(each_batch(batches), TUNING.sample_batches))
         features = features_by_module(list(tables.values()), sample, len(sample))
+        if not all(ids.stride() for batch in features for ids in batch.values()):
+            raise InvalidInputError("A batch has no samples. Give some of the job's real batches.")
         return Workload(sample, features, scan_batches(model, sample))
 
     workload = job.on_all(read)
     pool_over_ranks(workload.scan, job)
+    if not all(
+        len(table.ids.peaks) and table.ids.peaks[0] for table in workload.scan.tables.values()
+    ):
+        raise InvalidInputError("The batches have no samples. Give some of the job's real batches.")
     return workload
 
 

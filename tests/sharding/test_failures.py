@@ -33,6 +33,8 @@ def test_every_rank_gets_the_error_and_can_go_on(tmp_path):
             "model": replace(SETTING, rows={**SETTING.rows, "a": 61}).model()
         },
         "On rank 1: .* no argument 'foldr'. Did you mean 'folder'": {"foldr": tmp_path},
+        "On rank 1: device must be one of": {"device": "tpu"},
+        "On rank 1: sharders must be a list": {"sharders": SETTING.sharders()[0]},
         "On rank 1: seconds must be": {"seconds": -1},
     }
     of_first = {

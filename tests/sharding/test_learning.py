@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torchrec.distributed import comm_ops
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.optim import RowWiseAdagrad, WarmupOptimizer, WarmupPolicy, WarmupStage
 
-from ilp_planner import load_plan, shard_model
+from ilp_planner import load_checkpoint, load_plan, shard_model
 from tests.support import jobs
 from tests.support.gloo import CPU, copy_weights, features_for, local_parts, on_ranks
 from tests.support.jobs import Setting, Unsharded, assert_learns_as_unsharded, kinds_of
@@ -37,20 +38,21 @@ def test_replicas_and_shards_are_trained_by_the_declared_optimizer(optimizer, by
     [(torch.optim.Adam, {"betas": (0.5, 0.9)}), (torch.optim.SGD, {"momentum": 0.8})],
 )
 def test_an_optimizer_unlike_the_kernels_trains_only_a_table_that_must_be_replicated(
-    optimizer, more
+    optimizer, more, tmp_path
 ):
     setting = Setting(optimizer=optimizer, more=more, by_class=True)
 
     def job(rank):
         model = setting.sharded(dict.fromkeys(setting.rows, "data_parallel"))
         assert_learns_as_unsharded(setting, model)
-        return (
-            optimizer is torch.optim.Adam
-            or "data_parallel"
-            not in kinds_of(setting.sharded(batch_size=10**4, profile=jobs.slow_links())).values()
-        )
+        if optimizer is not torch.optim.Adam:  # A CPU has no fused Adam.
+            free = setting.sharded(batch_size=10**4, profile=jobs.slow_links())
+            assert "data_parallel" not in kinds_of(free).values()
+        dcp.save(jobs.state_of(model), checkpoint_id=tmp_path)
+        if optimizer is torch.optim.Adam:
+            load_checkpoint(jobs.state_of(setting.sharded(previous=tmp_path)), tmp_path)
 
-    assert all(on_ranks(2, job))
+    on_ranks(2, job)
 
 
 def test_keep_training_allows_replicas_but_the_largest_table_stays_sharded(tmp_path):

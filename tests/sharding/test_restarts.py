@@ -1,12 +1,19 @@
 """A job goes on from its folder, or from another job's plan or checkpoint."""
 
 import random
+import warnings
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+from torchrec.distributed.sharding_plan import (
+    column_wise,
+    construct_module_sharding_plan,
+    table_wise,
+)
+from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner import InvalidInputError, load_checkpoint, load_plan
 from ilp_planner.adapter.read.output_order import output_order
@@ -103,6 +110,24 @@ def test_a_job_goes_on_from_stocks_checkpoint_and_then_from_its_own(tmp_path):
         assert_close(resumed(setting, own, **arguments), expected)
     with pytest.raises(AssertionError, match=r"only its plan\.json shows"):
         resumed(setting, own, previous=own)
+    for checkpoint in (old, own):
+        with pytest.raises(AssertionError, match="trained on another order of outputs"):
+            resumed(setting, checkpoint)
+
+
+def test_a_whole_table_whose_state_is_listed_out_of_turn_is_not_read_as_table_wise(tmp_path):
+    setting = Setting()
+    types = {name: table_wise(rank=0) for name in "abcde"} | {"b": column_wise(ranks=[0])}
+    plan = construct_module_sharding_plan(
+        setting.model().ebc, types, setting.sharders()[0], 2, 2, "cpu"
+    )
+    for entry in plan.values():
+        entry.compute_kernel = "fused"
+    expected = saved_by_torchrec(setting, ShardingPlan({"ebc": plan}), tmp_path)
+    with pytest.raises(AssertionError, match="does not show which sharding type"):
+        resumed(setting, tmp_path, previous=tmp_path)
+    told = jobs.constraints_for({"b": "column_wise"})
+    assert_close(resumed(setting, tmp_path, previous=tmp_path, constraints=told), expected)
 
 
 def test_previous_comes_before_a_folder_whose_plan_has_another_order(tmp_path):
@@ -231,6 +256,12 @@ def test_grown_tables_load_their_old_rows_and_state_and_keep_their_new_rows(tmp_
             expected[key].view(shards, -1)[:, : value.numel() // shards] = value.view(shards, -1)
         torch.testing.assert_close(tensors(model), expected, atol=0, rtol=0)
         dcp.save(state_of(model), checkpoint_id=tmp_path / "later")
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            fewer = replace(grown, sequences={"s": 41}).sharded(kinds)
+            load_checkpoint({"model": fewer}, tmp_path / "later")
+        left = [one for one in said if "from model.ec.embeddings.new.weight in" in str(one.message)]
+        assert len(left) == (rank == 0)
         with pytest.raises(InvalidInputError, match="Only a table that gained rows"):
             load_checkpoint({"model": small.sharded(kinds)}, tmp_path / "later")
         with pytest.raises(InvalidInputError, match=r"has no net\.ebc.*Did you mean 'model\.ebc"):
