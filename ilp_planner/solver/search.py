@@ -19,7 +19,7 @@ from ilp_planner.problem.settings import goals_of, limits_of
 from ilp_planner.problem.variations import first_goal_only, with_objective
 from ilp_planner.solver.greedy import Greedy
 from ilp_planner.solver.improve.rank_order import busiest_first
-from ilp_planner.solver.improve.residence import without_idle_caches
+from ilp_planner.solver.improve.residence import without_needless_offloading
 from ilp_planner.solver.instance import Instance, task_of
 from ilp_planner.solver.parameters import RATES, TUNING
 from ilp_planner.solver.presolve.collectives import merge_collectives
@@ -118,7 +118,7 @@ class _Solver:
                 plan = self._minimise_later(goal, limits, plan, step)
         if first is STEP_TIME and self.gap and not are_named:
             plan = self._with_fewer_collectives(plan, first)
-        plan = without_idle_caches(problem, plan, self._is_valid)
+        plan = without_needless_offloading(problem, plan, self._is_valid)
         return Solution(problem, busiest_first(problem, plan, self._is_valid), bound)
 
     def _valid_starts(
