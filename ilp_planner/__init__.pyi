@@ -1,17 +1,17 @@
 """The public names. `__init__.py` loads each from this list when it is first used."""
 
 from .adapter.read.hardware import detect_topology as detect_topology
-from .analysis.explanation import explain_plan as explain_plan
 from .analysis.solving import solve as solve
-from .analysis.verification import verify_plan as verify_plan
 from .commands.compare import compare_planners as compare_planners
 from .commands.compare import compare_plans as compare_plans
 from .commands.demo import demo as demo
 from .commands.doctor import doctor as doctor
+from .commands.explain import explain_plan as explain_plan
 from .commands.plan import plan_tables as plan_tables
 from .commands.settings import Goals as Goals
 from .commands.settings import Setup as Setup
 from .commands.size import size_cluster as size_cluster
+from .commands.verify import verify_plan as verify_plan
 from .commands.verify import verify_tables as verify_tables
 from .costs.profile import MachineProfile as MachineProfile
 from .files.mps import export_mps as export_mps

@@ -18,6 +18,10 @@ def format_bytes(size: float, digits: int = 1) -> str:
     return f"{size:.0f} B"
 
 
+def format_ms(ms: float) -> str:
+    return f"{ms:,.0f} ms" if ms >= 1000 else f"{ms:.4g} ms"
+
+
 def format_apart(first: float, second: float) -> tuple[str, str]:
     """Writes two sizes with as many digits as it takes to tell them apart."""
     for digits in (1, 2, 3):

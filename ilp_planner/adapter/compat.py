@@ -302,9 +302,11 @@ class Reservation(HeuristicalStorageReservation):
         self._dense_storage = self._kjt_storage = Storage(0, 0)
 
 
-def record_reservation(reservation: Reservation, reserved: Topology, dense: Storage) -> None:
+def record_reservation(
+    reservation: Reservation, reserved: Topology, dense: Storage, ids: Storage | None = None
+) -> None:
     reservation._last_reserved_topology = copy.deepcopy(reserved)
-    reservation._dense_storage = dense
+    reservation._dense_storage, reservation._kjt_storage = dense, ids or Storage(0, 0)
 
 
 def declared_optimizers(weight: Any) -> tuple[list[type], dict[str, Any]]:
@@ -343,6 +345,12 @@ def codecs(sharder: Any) -> Mapping[str, Any]:
     inner = (getattr(sharder, name, None) for name in ("_ebc_sharder", "_ec_sharder", "_e_sharder"))
     found = (getattr(one, "qcomm_codecs_registry", None) for one in (sharder, *inner))
     return next(filter(None, found), {})
+
+
+def with_codecs(sharder: Any, registry: Mapping[str, Any]) -> Any:
+    changed = copy.copy(sharder)
+    changed._qcomm_codecs_registry = dict(registry)
+    return changed
 
 
 def codec_block(codec: Any, is_padded: bool) -> int:

@@ -1,89 +1,179 @@
-"""Finds what limits a plan, or what a table's other options would cost, by solving again."""
+"""Says what to change, what limits a plan, or what a table's other options would cost."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from ilp_planner.analysis.advice import (
+    OUR_PLAN,
+    Advice,
+    Change,
+    Trial,
+    advice_on,
+    more_hbm,
+    most_gainful,
+    our_plan,
+)
 from ilp_planner.analysis.bottleneck import what_limits
 from ilp_planner.analysis.conflict import user_rules, uses_tier
 from ilp_planner.analysis.parameters import TUNING
-from ilp_planner.analysis.what_if import what_if
+from ilp_planner.analysis.what_if import Answer, Notify, what_if
+from ilp_planner.describe.answer import RUNS_NOW, answer, hot_spots, time_of
 from ilp_planner.problem.data import TIERS, Option, Problem, Table, shard_ms
-from ilp_planner.problem.goals import CRITICAL_PATH, Term, format_goal
+from ilp_planner.problem.goals import CRITICAL_PATH, Term, format_goal, goal_named
 from ilp_planner.problem.loads import PlanLoads
-from ilp_planner.problem.rating import Rating, rate_result
-from ilp_planner.problem.result import PlanResult, cost_and_bound, figures_of
-from ilp_planner.problem.settings import SolverOptions
-from ilp_planner.problem.shard_ids import overloads
+from ilp_planner.problem.rating import Rating, result_of
+from ilp_planner.problem.result import PlanResult, cost_and_bound, relative_gap
 from ilp_planner.problem.variations import (
     AMPLE_BYTES,
     with_more,
     with_options,
 )
-from ilp_planner.solver.starting import start_search
-from ilp_planner.wording import format_list
+from ilp_planner.solver.stopping import StoppingRule
+from ilp_planner.wording import format_list, format_ms
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """`trials` starts with the plan itself, and `findings` says in words what they show."""
+    """What to make of one plan.
+
+    Attributes:
+        findings, trials: What limits it. The trials start with the plan itself.
+        answer: Whether it fits, how long a step takes, and what our plan would gain.
+        advice: The few changes that would gain the most, in order.
+        untried: Why some changes were not tried.
+        assumed: The defaults that were used, written as flags.
+        conditions: All that the figures rest on, in words, under labels.
+    """
 
     goal: str
     table: str | None
     findings: tuple[str, ...]
     trials: tuple[Rating, ...]
+    answer: str = ""
+    advice: tuple[Advice, ...] = ()
+    untried: tuple[str, ...] = ()
+    assumed: tuple[str, ...] = ()
+    conditions: Mapping[str, str] = field(default_factory=dict)
 
 
-def explain_plan(
-    result: PlanResult,
-    table: str | None = None,
-    *,
-    timeout_seconds: float | None = None,
-    work: float | None = None,
-    on_trial: Callable[[str], None] = lambda _: None,
+def explain_rating(
+    now: Rating,
+    problem: Problem,
+    more_trials: Mapping[str, Trial],
+    each: StoppingRule,
+    notify: Notify,
 ) -> Explanation:
-    """Says what limits a plan, by lifting each capacity and rule in turn and solving again.
+    """Solves `problem`, which has the options that we would search, and then each change of it.
 
-    Given a table's name, it forces each of that table's other options instead. Each solve gets
-    `work`, which by default suits the problem's size, and a timeout is for all of them together.
+    `each` has the work of one solve, and the deadline of all.
     """
-    problem = result.problem
-    index = None if table is None else problem.index_of(table)
-    variations = dict(_lifted(problem) if index is None else _forced(result, index))
-    starts = [result.placements] if index is None else []
-    size = len(problem.tables), len(problem.ranks)
-    one = start_search(*size, SolverOptions(work=work), timeout_seconds).stop
-    stop = one.step(one.work * (len(variations) + 1))
-    if problem.step_model and not cost_and_bound(result)[1]:  # It was priced by another profile.
-        share = stop.share_with_time(1 / (len(variations) + 1))
-        if again := what_if(problem, share, starts=[result.placements]).result:
-            result = figures_of(problem, result.placements, cost_and_bound(again)[1])
-    trials = []
-    for number, (name, changed) in enumerate(variations.items()):
-        on_trial(name)
-        share = stop.share_with_time(1 / (len(variations) - number))
-        trials.append(what_if(changed, share, name, starts).rating)
-    if index is None:
-        findings = [
-            *_limits(result, trials),
-            *(
-                what_limits(problem, result.placements)
-                if problem.step_model
-                else (*_parts_of_critical_path(result), *_slowest_rank(result))
-            ),
-            *(f"By rows, {words}." for words in overloads(problem, result.placements)[:3]),
-        ]
-        return Explanation(
-            result.goal, None, tuple(findings), (rate_result("as planned", result), *trials)
+    lifted = dict(_lifted(problem))
+    shares = _shares(each, len(lifted) + len(more_trials) + 3)
+    notify(OUR_PLAN)
+    best = _best_plan(now, problem, next(shares))
+    now = _with_bound(now, best)
+    advice, trials = [our_plan(now, best, next(shares))], []
+    for name, changed in lifted.items():
+        notify(name)
+        found = what_if(
+            changed, next(shares), name, [best.result.placements] if best.result else []
         )
+        trials.append(found.rating)
+        if name.startswith("no "):
+            rule = name.removeprefix("no ")
+            change = Change(
+                f"lifting the {rule}",
+                "leave its flag out",
+                "leave it out of the planner's arguments",
+            )
+            advice.append(advice_on(change, found, now, best))
+        elif name == "unlimited HBM" and advice_on(Change(name, "", ""), found, now, best):
+            advice.append(more_hbm(problem, best, now, next(shares)))
+    for name, trial in more_trials.items():
+        notify(name)
+        advice += [advice_on(*pair, now, best) for pair in trial(best.result, next(shares))]
+    findings = [
+        *(_limits(best.result, trials) if best.result else ()),
+        *(_findings(now) if now.subject else ()),
+    ]
+    name = now.name.capitalize() if now.name == RUNS_NOW else "The plan"
+    words = answer(now, name) + (
+        f" {_ours_beside(now, best.rating)}" if advice[0] or not now.valid else ""
+    )
+    kept = most_gainful(list(filter(None, advice)))
+    return Explanation(
+        problem.objective.minimize, None, tuple(findings), (now, *trials), words, kept
+    )
+
+
+def _ours_beside(now: Rating, ours: Rating) -> str:
+    if not (now.valid and ours.valid):
+        return answer(ours, "Our plan")
+    if not goal_named(now.goal).is_time:
+        values = (format_goal(now.goal, one.cost or 0) for one in (now, ours))
+        return "Our plan lowers {} from {} to {}.".format(now.goal, *values)
+    own, other = time_of(ours) or 0, time_of(now) or 0
+    return f"Our plan takes {format_ms(own)}" + (
+        f", so it is {other / own:.2f} times as fast." if own else "."
+    )
+
+
+def _shares(each: StoppingRule, count: int) -> Iterator[StoppingRule]:
+    """Yields a rule for each of so many solves, with an equal share of the time that is left."""
+    for left in range(count, 0, -1):
+        yield each.step(each.work, each.deadline.part(1 / left))
+
+
+def _best_plan(now: Rating, problem: Problem, stop: StoppingRule) -> Answer:
+    """A plan that is proved to be near the best is not searched for again."""
+    if not (now.valid and now.subject and now.subject.problem.tables == problem.tables):
+        return what_if(problem, stop)
+    if now.gap is not None and now.gap <= TUNING.notable_gain:
+        return Answer(now, result_of(now))
+    return what_if(problem, stop, starts=[now.subject.plan])
+
+
+def _with_bound(now: Rating, best: Answer) -> Rating:
+    """The search's bound holds for the rated plan, if that uses only options that were searched."""
+    if not (
+        now.valid
+        and now.subject
+        and best.result
+        and now.subject.problem.tables == best.result.problem.tables
+    ):
+        return now
+    bound = max(now.bound or 0, best.rating.bound or 0)
+    return replace(now, bound=bound, gap=relative_gap(now.cost or 0, bound))
+
+
+def _findings(rating: Rating) -> Iterator[str]:
+    result = result_of(rating)
+    yield from (f"Fault: {fault}." for fault in rating.faults[:5])
+    yield from hot_spots(rating)
+    if result.problem.step_model:
+        yield from what_limits(result.problem, result.placements)
+    else:
+        yield from (*_parts_of_critical_path(result), *_slowest_rank(result))
+    yield from (f"By rows, {words}." for words in rating.overloads[:3])
+
+
+def explain_table(now: Rating, table: str, each: StoppingRule, notify: Notify) -> Explanation:
+    """Forces each of the table's other options in turn."""
+    result = result_of(now)
+    index = result.problem.index_of(table)
+    forced, trials = dict(_forced(result, index)), []
+    for (name, changed), share in zip(forced.items(), _shares(each, len(forced)), strict=True):
+        notify(name)
+        trials.append(what_if(changed, share, name).rating)
     chosen, option, _ = list(result.choices())[index]
-    own = rate_result(f"{option.sharding_type}/{option.kernel} (as planned)", result)
+    own = replace(now, name=f"{option.sharding_type}/{option.kernel} (as planned)")
     trials.sort(key=lambda trial: (trial.cost is None, trial.cost))
     findings = [f"{chosen.full_name} is {option.sharding_type}, with the {option.kernel} kernel."]
     findings += [] if trials else ["It has no other option."]
     findings += [f"Not on offer, because {note}." for note in chosen.notes]
-    return Explanation(result.goal, chosen.full_name, tuple(findings), (own, *trials))
+    return Explanation(result.goal, chosen.full_name, tuple(findings), (own, *trials), answer(now))
 
 
 def _lifted(problem: Problem) -> Iterator[tuple[str, Callable[[], Problem]]]:
@@ -154,9 +244,9 @@ def _slowest_rank(result: PlanResult) -> Iterator[str]:
     cause = "the total work, which is spread evenly"
     if mean < 0.95 * slowest.total_ms:
         cause = f"one table, {name}" if share > 0.5 else "shards that do not divide evenly"
-    yield f"max_rank is set by {cause}: ranks average {mean / slowest.total_ms:.0%} of the slowest."
+    yield f"The busiest rank is set by {cause}: ranks average {mean / slowest.total_ms:.0%} of it."
     yield (
-        f"The slowest is rank {slowest.rank}, at {slowest.total_ms:.3f} ms: "
+        f"That is rank {slowest.rank}, with "
         f"{slowest.compute_ms / slowest.total_ms:.0%} compute and "
         f"{slowest.comms_ms / slowest.total_ms:.0%} communication. Its largest parts are "
         + format_list(f"{name} {share:.0%}" for name, share in shares.most_common(3))

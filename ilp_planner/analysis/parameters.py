@@ -10,6 +10,7 @@ class AnalysisParameters:
     least_trial_work: float = 0.1  # It is enough for a first plan, even when the budget is spent.
     diagnosis_work: float = 4.0  # An error should come within seconds.
     most_trials: int = 12  # Of one kind, such as rules to lift. More would not be read.
+    most_advice: int = 4  # Beside our own plan.
 
     # A sizing tries sizes that lie this far apart, with little work each, and then more.
     searches_per_sizing: int = 8

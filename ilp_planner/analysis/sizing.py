@@ -20,7 +20,7 @@ from ilp_planner.problem.data import (
 )
 from ilp_planner.problem.goals import PEAK_HBM, goal_named
 from ilp_planner.problem.priced_for import batch_size_of
-from ilp_planner.problem.rating import Outcome, Rating
+from ilp_planner.problem.rating import Outcome, Rating, result_of
 from ilp_planner.problem.result import cost_and_bound, relative_gap
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.problem.variations import (
@@ -151,9 +151,12 @@ class Sizer:
         shown = {plural(n, "rank"): partial(build, n) for n in sorted({found, *larger[:1], *usual})}
         return Size(self.offloading, found, not undecided, self._costs(shown, plans))
 
-    def on_ranks(self, build: Build, ranks: int) -> Size:
+    def rated(self, build: Build, ranks: int) -> SizeRating:
         (cost,) = self._costs({plural(ranks, "rank"): partial(build, ranks)}, ())
-        if cost.outcome != "plan":
+        return cost
+
+    def on_ranks(self, build: Build, ranks: int) -> Size:
+        if (cost := self.rated(build, ranks)).outcome != "plan":
             return Size(self.offloading, None, cost.outcome == "no_plan", ())
         return Size(self.offloading, ranks, False, (cost,))
 
@@ -280,4 +283,6 @@ def _with_throughput(rating: Rating, candidate: Candidate) -> SizeRating:
         dense_ms=dense_ms,
         recomputed=candidate.recomputed,
         samples_per_second=rate,
+        offloads=bool(rating.subject)
+        and any(is_offloaded(option) for _, option, _ in result_of(rating).choices()),
     )

@@ -34,33 +34,24 @@ class Verdict(Rating):
         growth: How much the tables may still grow, if they were priced again.
         sync_ms: A step's share of the time to synchronise sharding groups, if there are any.
         recomputed: The submodules that the model must recompute, for the plan to fit.
+        assumed: What a log or a checkpoint lacks, written as flags.
     """
 
     conditions: Mapping[str, str] = field(default_factory=dict)
     growth: Growth | None = None
     sync_ms: float = 0.0
     recomputed: tuple[str, ...] = ()
+    assumed: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         caveat = self.conditions.get("memory")
         return super().__str__() + (f"\nMemory is {caveat}" if caveat else "")
 
 
-def verify_plan(
-    path: PathLike,
-    *,
-    hbm_bytes: Sizes = None,
-    ddr_bytes: Sizes = None,
-    ssd_bytes: Sizes = None,
-    profile: ProfileLike | None = None,
-) -> Verdict:
-    """Returns the plan's faults, any false figure in its file, and its estimates computed afresh.
-
-    A size is each device's whole memory, of which the plan's reservation is set aside again. It
-    may be a list, with one for each rank. With `profile`, the step is priced by that one.
-    """
+def verify_file(path: PathLike, sizes: Mapping[str, Sizes], profile: ProfileLike | None) -> Verdict:
+    """`sizes` has those that replace the plan's, by tier."""
     saved = read_plan(path)
-    problem = on_job_devices(saved.problem, hbm=hbm_bytes, ddr=ddr_bytes, ssd=ssd_bytes)
+    problem = on_job_devices(saved.problem, **sizes)
     if malformed := find_malformed(problem, saved.plan):
         return rate_plan(problem, None, malformed).extended(Verdict)
     problem = repriced(problem, profile, (table.compute_kernel for table in saved.tables))

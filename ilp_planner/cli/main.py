@@ -8,27 +8,30 @@ from typing import Annotated, Any
 import typer
 
 from ilp_planner import __version__
-from ilp_planner.analysis.explanation import explain_plan
-from ilp_planner.analysis.repricing import repriced_result
-from ilp_planner.analysis.verification import verify_plan
+from ilp_planner.analysis.verification import Verdict
 from ilp_planner.cli import timing
-from ilp_planner.cli.arguments import HtmlOut, Json, PlanFile, PlanOut, Profile, Size, Source
+from ilp_planner.cli.answers import fields_of, hot_spots_of
+from ilp_planner.cli.arguments import HtmlOut, Json, PlanFile, PlanOut, Profile, Source
 from ilp_planner.cli.flags import with_flags
 from ilp_planner.cli.terminal import Output, terminal
 from ilp_planner.commands import demo as demo_command
 from ilp_planner.commands.compare import compare_planners, compare_plans
 from ilp_planner.commands.doctor import doctor as check_install
-from ilp_planner.commands.outputs import check_outputs
+from ilp_planner.commands.explain import explain_plan
+from ilp_planner.commands.outputs import check_outputs, save_page
 from ilp_planner.commands.plan import Planned, plan_tables, save_outputs, solve_file
+from ilp_planner.commands.running import refuse_flags
 from ilp_planner.commands.settings import Goals, Setup
-from ilp_planner.commands.size import nothing_fits, parse_prices, save_sizing, size_cluster
-from ilp_planner.commands.verify import verify_tables
+from ilp_planner.commands.size import nothing_fits, parse_prices, parse_target, size_cluster
+from ilp_planner.commands.verify import verify_job, verify_plan, verify_tables
 from ilp_planner.costs.devices import DEVICES
 from ilp_planner.describe.assumptions import assumption_rows
+from ilp_planner.describe.summary import format_details
 from ilp_planner.files.numbers import parse_sizes
-from ilp_planner.files.saved import load_plan, result_fields
+from ilp_planner.files.running import read_running_job
+from ilp_planner.files.saved import result_fields
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.report import grids, text
+from ilp_planner.report import advice, buying, grids, text
 
 app = typer.Typer(
     help="Plans the sharding of TorchRec embedding tables, with a proved bound.\n\n"
@@ -58,7 +61,10 @@ def _deliver(out: Output, planned: Planned, output: str | None, html: str | None
     save_outputs(planned, output, html, out.progress)
     out.data = {**result_fields(result), "assumed": planned.assumed}
     out.data["conditions"] = assumption_rows(result.problem)
-    out.parts = [text.placements(result), *repr(result).split("\n")]
+    out.parts = [*advice.opening(result, planned.running), "", text.placements(result)]
+    out.parts += format_details(result).split("\n")
+    if planned.running:
+        out.data["running"] = planned.running
     if planned.groups:
         out.data["groups"] = planned.groups
         out.parts += ["", text.table(grids.groups(planned.groups))]
@@ -66,7 +72,7 @@ def _deliver(out: Output, planned: Planned, output: str | None, html: str | None
     if execution:
         out.data["execution"] = execution.summary()
         out.parts += repr(execution).split("\n")
-    out.parts += [f"Assumed: {', '.join(planned.assumed)}"] if planned.assumed else []
+    out.parts += text.assumed(planned.assumed)
     out.parts += [f"Saved {path}" for path in (output, html) if path]
 
 
@@ -92,7 +98,7 @@ def plan(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Plan a table list or a model.
+    """Plan a table list, a model, or a running job from its log or checkpoint.
 
     Example: ilp-planner plan tables.csv --ranks 8 --hbm 40GiB --batch-size 8192 --output plan.json
     """
@@ -132,73 +138,77 @@ def solve(
 
 
 @app.command()
+@with_flags
 def verify(
     plan: PlanFile,
-    hbm: Size = None,
-    ddr: Size = None,
-    ssd: Size = None,
+    setup: Setup,
     tables: Annotated[
         str | None,
         typer.Option(help="Check the layout against this table list or factory. Needs TorchRec."),
     ] = None,
-    batch_size: Annotated[
-        int | None, typer.Option(help="With --tables, in place of the plan's.")
-    ] = None,
-    optimizer: Annotated[
-        str | None, typer.Option(help="With --tables, for tables that name none.")
-    ] = None,
-    profile: Profile = None,
     as_json: Json = False,
 ) -> None:
-    """Check a saved plan, as saved, on other devices or with grown tables.
+    """Check a plan as it is, on other devices or with grown tables.
+
+    A saved plan takes --hbm, --ddr, --ssd and --profile, and with --tables also --batch-size and
+    --optimizer. The other flags supply what a log or a checkpoint lacks.
 
     Example: ilp-planner verify plan.json --hbm 24GiB
 
     Example: ilp-planner verify plan.json --tables grown.csv
     """
     with terminal(as_json) as out:
-        given = {"hbm": hbm, "ddr": ddr, "ssd": ssd}
-        sizes = {f"{n}_bytes": parse_sizes(size, f"--{n}") for n, size in given.items() if size}
-        if tables is not None:
-            verdict = verify_tables(
-                plan, tables, batch_size=batch_size, optimizer=optimizer, **sizes, profile=profile
-            )
-        elif batch_size is not None or optimizer is not None:
-            raise InvalidInputError("--batch-size and --optimizer need --tables, to price again.")
-        else:
-            verdict = verify_plan(plan, **sizes, profile=profile)
-        out.data = vars(verdict)
+        job = read_running_job(plan)
+        verdict = verify_job(job, setup, tables) if job else _verify_file(plan, setup, tables)
+        out.data = fields_of(verdict) | hot_spots_of(verdict)
         out.parts, out.failed = text.verification(verdict), not verdict.valid
 
 
+def _verify_file(plan: str, setup: Setup, tables: str | None) -> Verdict:
+    refuse_flags(setup, plan, but=("hbm", "ddr", "ssd", "profile", "batch_size", "optimizer"))
+    given = {"hbm": setup.hbm, "ddr": setup.ddr, "ssd": setup.ssd}
+    sizes: dict[str, Any] = {
+        f"{n}_bytes": parse_sizes(size, f"--{n}") for n, size in given.items() if size
+    }
+    batch, optimizer, profile = setup.batch_size, setup.optimizer, setup.profile
+    if tables is not None:
+        return verify_tables(
+            plan, tables, batch_size=batch, optimizer=optimizer, **sizes, profile=profile
+        )
+    if batch is not None or optimizer is not None:
+        raise InvalidInputError("--batch-size and --optimizer need --tables, to price again.")
+    return verify_plan(plan, **sizes, profile=profile)
+
+
 @app.command()
+@with_flags
 def explain(
     plan: PlanFile,
+    setup: Setup,
     table: Annotated[str | None, typer.Argument(help="Price this table's other options.")] = None,
     timeout: Annotated[
         float | None, typer.Option(help="A deadline in seconds, for all the solves together.")
     ] = None,
     work: Annotated[float | None, typer.Option(help="For each solve. Default: by size.")] = None,
-    profile: Profile = None,
+    html: HtmlOut = None,
     as_json: Json = False,
 ) -> None:
-    """Say what limits a plan, or what a table's other options would cost. This needs no torch.
+    """Say what to change and what limits a plan, or what a table's other options would cost.
+
+    A saved plan takes --profile. The other flags supply what a log or a checkpoint lacks.
+
+    Example: ilp-planner explain job.log --html advice.html
 
     Example: ilp-planner explain plan.json user_id
     """
     with terminal(as_json) as out:
-        result = repriced_result(load_plan(plan), profile)
+        check_outputs(plan, {"--html": html}, setup.previous, setup.profile)
         found = explain_plan(
-            result, table, timeout_seconds=timeout, work=work, on_trial=out.progress
+            plan, table, setup=setup, timeout_seconds=timeout, work=work, on_trial=out.progress
         )
-        conditions = assumption_rows(result.problem)
-        out.data = {**vars(found), "conditions": conditions}
-        out.parts = [
-            *found.findings,
-            text.table(grids.trials(found.goal, found.trials)),
-            text.estimates(found.trials),
-            *text.conditions(conditions),
-        ]
+        save_page(found, html, out.progress)
+        out.data = fields_of(found) | hot_spots_of(found.trials[0])
+        out.parts = text.explanation(found) + [f"Saved {html}"] * bool(html)
 
 
 @app.command()
@@ -209,11 +219,13 @@ def compare(
     goals: Goals,
     second: Annotated[
         str | None,
-        typer.Argument(metavar="[PLAN]", help="A saved plan, to compare with the saved plan FILE."),
+        typer.Argument(
+            metavar="[PLAN]", help="A saved plan, a log or a checkpoint, to compare with FILE."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show TorchRec's planner beside ours, or one saved plan beside another.
+    """Show TorchRec's plan or a running job's beside ours, or one plan beside another.
 
     Example: ilp-planner compare tables.csv --ranks 8 --hbm 40GiB
 
@@ -221,12 +233,12 @@ def compare(
     """
     with terminal(as_json) as out:
         if second:
-            found = compare_plans(source, second, profile=setup.profile)
+            found = compare_plans(source, second, profile=setup.profile, setup=setup)
         else:
             found = compare_planners(source, setup, goals, on_progress=out.progress)
-        out.data = vars(found)
-        out.parts = [*text.comparison(found), text.estimates(found.contenders)]
-        out.parts += text.conditions(found.conditions)
+        out.data = fields_of(found)
+        out.parts = text.comparison(found)
+        out.parts += text.conditions(found.conditions) + text.assumed(found.assumed)
 
 
 @app.command()
@@ -242,13 +254,19 @@ def size(
     price: Annotated[
         list[str] | None, typer.Option(help="h100=2.50: one device's price for an hour.")
     ] = None,
+    dense_ms: Annotated[
+        float | None, typer.Option(help="The dense model's time in a step, at --batch-size.")
+    ] = None,
+    samples_per_second: Annotated[
+        str | None, typer.Option(help="The target, for all ranks together, as 2000000 or 2M.")
+    ] = None,
     largest_batch: Annotated[
         bool, typer.Option("--largest-batch", help="Find the largest batch that fits on --ranks.")
     ] = False,
     html: HtmlOut = None,
     as_json: Json = False,
 ) -> None:
-    """Find the fewest ranks that fit or, given --ranks, the least HBM or the largest batch.
+    """Recommend the cheapest cluster or, given --ranks, the least HBM or the largest batch.
 
     Example: ilp-planner size tables.csv --hbm 40GiB --batch-size 8192
 
@@ -263,11 +281,16 @@ def size(
             on_trial=out.progress,
             prices=parse_prices(price or ()),
             largest_batch=largest_batch,
+            dense_ms=dense_ms,
+            samples_per_second=parse_target(samples_per_second),
         )
         if not any(one.fits for one in found.sizes):
             raise nothing_fits(found)
-        save_sizing(found, html, out.progress)
-        out.data = vars(found)
+        save_page(found, html, out.progress)
+        out.data = fields_of(found) | {
+            "recommended": found.recommended,
+            "answer": buying.recommendation(found),
+        }
         out.parts = text.sizing(found) + [f"Saved {html}"] * bool(html)
 
 
@@ -314,7 +337,7 @@ def demo(profile: Profile = None, as_json: Json = False) -> None:
             parts.append(
                 "TorchRec is missing, so a bundled priced problem was solved. See `doctor`."
             )
-        out.parts = [*parts, text.estimates(c for one in found.values() for c in one.contenders)]
+        out.parts = parts
 
 
 def main() -> None:

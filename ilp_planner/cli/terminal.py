@@ -11,6 +11,7 @@ from typing import Any
 import typer
 from rich.console import Console
 
+from ilp_planner.cli.answers import as_data
 from ilp_planner.files.envelope import to_json
 from ilp_planner.problem.errors import (
     InvalidInputError,
@@ -95,5 +96,5 @@ def _print_warnings(console: Console, caught: list[warnings.WarningMessage]) -> 
 
 
 def _print_json(data: Any) -> None:
-    sys.stdout.buffer.write(to_json(data) + b"\n")
+    sys.stdout.buffer.write(to_json(as_data(data)) + b"\n")
     sys.stdout.flush()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ilp_planner.files.text import PathLike, check_writable, is_same_file
 from ilp_planner.problem.errors import InvalidInputError
@@ -54,3 +54,11 @@ def check_outputs(
                 f"{flag} {path} is {replaced[0]}, and would be lost. Choose another name."
             )
         taken[f"the file of {flag}"] = path
+
+
+def save_page(found: object, path: str | None, notify: Callable[[str], None]) -> None:
+    if path:
+        from ilp_planner.report.html import save_report  # Matplotlib is slow to import.
+
+        notify("writing the report")
+        save_report(found, path)

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ilp_planner.commands.settings import Goals, Setup
 from ilp_planner.costs.devices import device_named
 from ilp_planner.files.numbers import parse_number, parse_rate, parse_share, parse_size, parse_sizes
+from ilp_planner.files.running import RunningJob, read_running_job
 from ilp_planner.files.saved import load_plan
 from ilp_planner.files.tablelist import DTYPES, OPTIMIZERS, canonical
 from ilp_planner.problem.conditions import BANDWIDTHS
@@ -19,14 +21,20 @@ from ilp_planner.problem.settings import Objective, SearchSpace, SolverOptions
 from ilp_planner.problem.validation import require_timeout, require_whole
 from ilp_planner.spec.earlier import with_saved_settings
 from ilp_planner.spec.job import JobSpec
+from ilp_planner.spec.running import with_running_job
 
 
-def read_flags(setup: Setup, goals: Goals) -> JobSpec:
-    """Parses them, and fills in what they leave open from the plan of `--previous`."""
+def read_flags(setup: Setup, goals: Goals, running: RunningJob | None = None) -> JobSpec:
+    """Parses them, and fills in what they leave open.
+
+    That comes from the `running` job whose tables are planned, or else from `--previous`.
+    """
     spec = parse_flags(setup, goals)
-    if setup.previous and setup.keep_settings:
-        return with_saved_settings(spec, load_plan(setup.previous).problem)
-    return spec
+    if not running and setup.previous and setup.keep_settings:
+        if (before := read_running_job(setup.previous)) is None:
+            return with_saved_settings(spec, load_plan(setup.previous).problem)
+        return replace(with_running_job(spec, before), running=None, before=before)
+    return with_running_job(spec, running) if running else spec
 
 
 def parse_flags(setup: Setup, goals: Goals) -> JobSpec:
@@ -59,6 +67,10 @@ def parse_flags(setup: Setup, goals: Goals) -> JobSpec:
         dtype=_choice("--dtype", setup.dtype, DTYPES),
         distinct_shares=_distinct_shares(setup.distinct_share or ()),
         index_dedup=setup.index_dedup,
+        poolings=_poolings(setup.pooling or ()),
+        mean_pooling=setup.mean_pooling,
+        output_dtype=_choice("--output-dtype", setup.output_dtype, DTYPES),
+        collectives_dtype=_choice("--collectives-dtype", setup.collectives_dtype, DTYPES),
         rules=PlacementRules(**rules, pool_ddr=setup.pool_ddr),
         space=SearchSpace(setup.cache_sizes, setup.column_widths),
         keep_training=setup.keep_training,
@@ -95,6 +107,19 @@ def _rank_reserves(texts: Iterable[str]) -> dict[int, int]:
 def _distinct_shares(texts: Iterable[str]) -> dict[str, float]:
     flag, given = "--distinct-share", (text.rpartition("=") for text in texts)
     return agreeing(flag, ((n.strip(), parse_share(s, flag, whole=True)) for n, _, s in given))
+
+
+def _poolings(texts: Iterable[str]) -> dict[str, float]:
+    found = []
+    for text in texts:
+        name, _, ids = text.rpartition("=")
+        try:
+            found.append((name.strip(), float(parse_number(ids.strip()))))
+        except ValueError as error:
+            raise InvalidInputError(
+                f"--pooling {text!r}: {ids!r} {error}. Write item=20."
+            ) from None
+    return agreeing("--pooling", found)
 
 
 def _goal_changes(goals: Goals) -> dict[str, Any]:

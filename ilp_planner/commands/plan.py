@@ -6,19 +6,23 @@ from typing import Any
 
 from ilp_planner.analysis.solving import for_steps, solve
 from ilp_planner.analysis.what_if import Notify
-from ilp_planner.commands.outputs import check_outputs
+from ilp_planner.commands.outputs import check_outputs, save_page
 from ilp_planner.commands.parsing import parse_flags, read_flags
+from ilp_planner.commands.running import rate_job, warn_if_overfull
 from ilp_planner.commands.settings import DEFAULT_GOALS, Goals, Setup
 from ilp_planner.commands.workload import Source, load_workload, reporting_any_failure
+from ilp_planner.describe.answer import RUNS_NOW
+from ilp_planner.files.running import read_running_job
 from ilp_planner.files.saved import load_plan, load_problem, save_plan, save_problem
 from ilp_planner.files.text import PathLike, keep_copy
 from ilp_planner.problem.data import MAX_RANKS, Problem
 from ilp_planner.problem.errors import InvalidInputError, NoPlanError, warn
-from ilp_planner.problem.rating import GroupRating
+from ilp_planner.problem.rating import GroupRating, Rating
 from ilp_planner.problem.replicas import Grouping
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.validation import require_whole
 from ilp_planner.solver.progress import ProgressCallback
+from ilp_planner.spec.running import WHAT_NO_LOG_SHOWS
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,15 @@ class Planned:
         assumed: The defaults that were used, written as flags.
         execution: The `ModelExecutionPlan`, for a model that came with example inputs.
         groups: The best plan found for each size of sharding group, if groups were asked for.
+        running: The rating of the plan that runs now, if the input was a log or a checkpoint
+            of as many ranks.
     """
 
     result: PlanResult
     assumed: tuple[str, ...]
     execution: Any = None
     groups: tuple[GroupRating, ...] = ()
+    running: Rating | None = None
 
 
 def plan_tables(
@@ -48,12 +55,12 @@ def plan_tables(
     sync_every: int | None = None,
     group_layout: str | None = None,
 ) -> Planned:
-    """Plans a table list or a model. Each keyword but `on_progress` is a flag of `plan`.
+    """Plans a table list, a log, a checkpoint or a model. Its keywords are flags of `plan`.
 
     Without sharding groups, `export_problem` is written even if there is no plan.
     """
     check_outputs(source, {"--export-problem": export_problem}, setup.previous, setup.profile)
-    spec = read_flags(setup, goals)
+    spec = read_flags(setup, goals, read_running_job(source))
     if old := spec.earlier and spec.earlier.replicas:
         divides = (spec.ranks or 0) % old.group_size == 0
         group_size = group_size or (old.group_size if divides else "auto")
@@ -73,12 +80,23 @@ def plan_tables(
     except NoPlanError as error:
         if export_problem and error.diagnosis and not grouping:
             save_problem(on_device(build_problem(workload.request)), export_problem)
+        if spec.running:
+            raise NoPlanError(f"{error}\n{WHAT_NO_LOG_SHOWS}", error.diagnosis) from None
         raise
     warn(*planned.findings)
     result = replace(planned.result, problem=on_device(planned.result.problem))
     if export_problem:
         save_problem(result.problem, export_problem)
-    return Planned(result, assumed, execution, planned.groups)
+    running = None
+    job = spec.running if spec.running and spec.running.ranks == spec.ranks else None
+    if job and grouping:
+        running = rate_job(job, setup, goals).rating
+    elif job:
+        from ilp_planner.planning.running import rate_running
+
+        priced = planned.request, planned.catalog, planned.result.problem
+        warn_if_overfull(running := rate_running(RUNS_NOW, job.shardings, *priced))
+    return Planned(result, assumed, execution, planned.groups, running)
 
 
 def _grouping(
@@ -139,8 +157,4 @@ def save_outputs(planned: Planned, plan: str | None, report: str | None, notify:
         if _is_for_another_job(plan, planned.result.problem):
             warn(f"{plan} was for other ranks or tables, so it is kept as {keep_copy(plan)}.")
         save_plan(planned.result, plan)
-    if report:
-        from ilp_planner.report.html import render_report, write_page  # Matplotlib is slow.
-
-        notify("writing the report")
-        write_page(report, render_report(planned.result, planned.execution, planned.groups))
+    save_page(planned, report, notify)

@@ -83,7 +83,8 @@ class Setup:
         bool, _search("Offer every legal column width.", "--column-widths")
     ] = False
     previous: Annotated[
-        _Text, _search("A plan file to plan again from, and to count moved_bytes from.")
+        _Text,
+        _search("A plan file, a log or a checkpoint to plan again from, whose state must load."),
     ] = None
     keep_checkpoints: Annotated[
         bool, _search("With --previous, keep optimizer checkpoints loadable.")
@@ -106,6 +107,16 @@ class Setup:
     keep_settings: Annotated[
         bool, _search("With --previous, keep its settings where no flag replaces them.")
     ] = True
+    pooling: Annotated[
+        _Texts, _cluster("Mean ids in a sample's feature: 20 for all tables, or TABLE=20.")
+    ] = None
+    mean_pooling: Annotated[
+        bool, _cluster("Pooled tables take the mean, and not the sum.", "--mean-pooling")
+    ] = False
+    output_dtype: Annotated[_Text, _cluster("Of the lookups: fp32 (default), fp16 or bf16.")] = None
+    collectives_dtype: Annotated[
+        _Text, _cluster("Of quantized collectives: fp32 (default), fp16 or bf16.")
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from ilp_planner.commands.workload import Source, load_workload, reporting_any_f
 from ilp_planner.costs.devices import Device, device_named
 from ilp_planner.describe.assumptions import side_by_side
 from ilp_planner.files.numbers import parse_number
+from ilp_planner.files.running import RunningJob, read_running_job
+from ilp_planner.problem.conditions import BANDWIDTHS
 from ilp_planner.problem.errors import (
     InvalidInputError,
     NoPlanError,
@@ -35,48 +37,61 @@ def size_cluster(
     on_trial: Callable[[str], None] = lambda _: None,
     prices: Mapping[str, float] | None = None,
     largest_batch: bool = False,
+    dense_ms: float | None = None,
+    samples_per_second: float | None = None,
 ) -> Sizing:
     """Finds the fewest ranks or, if `ranks` is given, the least HBM or the `largest_batch`.
 
     `setup.device` may name several devices, between commas. Each gets the whole timeout, and with
     `ranks` they are compared at that size. `prices` has a device's price for an hour, by its name.
+    `dense_ms` is the dense model's time in a step, and `samples_per_second` the target.
     """
-    specs = [_spec_for(name, setup, goals) for name in (setup.device or "").split(",")]
+    for flag, value in (("--dense-ms", dense_ms), ("--samples-per-second", samples_per_second)):
+        if value is not None:
+            require_number(flag, value)
+    running = read_running_job(source)
+    specs = [_spec_for(name, setup, goals, running) for name in (setup.device or "").split(",")]
     specs = list({spec.preset: spec for spec in specs}.values())
     devices, has_one_profile = [spec.preset for spec in specs], _has_one_profile(specs)
     priced, unit = _prices_by_name(prices or {}, devices), _unit(specs, largest_batch)
     sizes, conditions, goal, failures = list[Size](), {}, "", {}
+    assumed: dict[str, None] = {}
     for device, spec in zip(devices, specs, strict=True):
         lead = f"{device.name}: " if len(devices) > 1 else ""
         notify = partial(lambda lead, words: on_trial(lead + words), lead)
         try:
             with reporting_any_failure():
-                found = _size_device(source, spec, unit, notify)
+                found = _size_device(source, spec, unit, notify, dense_ms, samples_per_second)
         except NoPlanError as error:  # The reservation takes all of this device.
             failures[device.name] = error
             if len(failures) == len(devices):
                 raise
             sizes += [Size(both, None, True, (), device=device.name) for both in (False, True)]
             continue
-        goal = found.goal
+        goal, assumed = found.goal, {**assumed, **dict.fromkeys(found.assumed)}
         conditions[device.name], price = dict(found.conditions), priced.get(device.name)
         if priced:
             conditions[device.name]["price"] = (
                 "none" if price is None else f"{price:g} a device and hour"
             )
         for size in found.sizes:
-            costs = tuple(_with_price(cost, price) for cost in size.costs)
+            costs = tuple(
+                _with_price(replace(cost, device=device.name), price) for cost in size.costs
+            )
             sizes.append(replace(size, device=device.name, costs=costs))
     for name, failure in failures.items():
         warn(f"{name}: {failure}")
     rows = side_by_side(conditions)
     if has_one_profile:
-        warn(
-            f"{_ONE_PROFILE.capitalize()}. If all have a preset, --profile auto takes each one's "
-            "own. Without a profile, each is priced by its own bandwidths."
-        )
+        warn(f"{_ONE_PROFILE.capitalize()}. Without --profile, each is priced by its own preset.")
         rows["profile"] += f": {_ONE_PROFILE}"
-    return Sizing(unit, goal, tuple(sizes), rows)
+    if len({spec.profile == "auto" for spec in specs}) > 1:
+        names = format_list(spec.preset.name for spec in specs if spec.profile != "auto")
+        warn(
+            f"There is no preset for {names}, and TorchRec's estimates are not like a preset's "
+            "steps. To price all devices alike, give --profile none."
+        )
+    return Sizing(unit, goal, tuple(sizes), rows, samples_per_second or None, tuple(assumed))
 
 
 def parse_prices(texts: Sequence[str]) -> dict[str, float]:
@@ -94,20 +109,44 @@ def parse_prices(texts: Sequence[str]) -> dict[str, float]:
     return agreeing("--price", prices)
 
 
-def _spec_for(device: str, setup: Setup, goals: Goals) -> JobSpec:
-    """The device, ranks and HBM say what is asked, so they are never the previous plan's."""
-    spec = read_flags(replace(setup, device=device or None), goals)
-    spec = replace(spec, device=spec.device if device else None)
+def parse_target(text: str | None) -> float | None:
+    try:
+        return None if text is None else float(parse_number(text.strip(), whole=True))
+    except ValueError as error:
+        raise InvalidInputError(f"--samples-per-second {text!r} {error}. Write 2000000.") from None
+
+
+def _spec_for(device: str, setup: Setup, goals: Goals, running: RunningJob | None) -> JobSpec:
+    """The device, ranks and HBM say what is asked, so they are never the previous plan's.
+
+    If none of them is given, a running job is sized on its own kind of device.
+    """
+    spec = read_flags(replace(setup, device=device or None), goals, running)
+    spec = replace(spec, device=spec.device if device or running else None, ranks=setup.ranks)
+    if not (setup.hbm or (running and setup.ranks is None)):
+        spec = replace(spec, hbm_bytes=())
+    if running and (device or running.ranks_per_host == running.ranks):
+        spec = replace(spec, ranks_per_host=setup.ranks_per_host)
+    has_own_rates = any(getattr(setup, f"{name}_bandwidth") for name in BANDWIDTHS)
+    if setup.profile is None and spec.preset.profile and not has_own_rates:
+        spec = replace(spec, profile="auto")
     profile_of(spec)  # A device without a preset is refused before any other is sized.
-    return replace(spec, ranks=setup.ranks, hbm_bytes=spec.hbm_bytes if setup.hbm else ())
+    return spec
 
 
 def _has_one_profile(specs: Sequence[JobSpec]) -> bool:
     profiles = {spec.profile for spec in specs}
-    return len(specs) > 1 and len(profiles) == 1 and profiles.isdisjoint((None, "auto"))
+    return len(specs) > 1 and len(profiles) == 1 and profiles.isdisjoint((None, "auto", "none"))
 
 
-def _size_device(source: Source, spec: JobSpec, unit: str, notify: Notify) -> Sizing:
+def _size_device(
+    source: Source,
+    spec: JobSpec,
+    unit: str,
+    notify: Notify,
+    dense_ms: float | None,
+    target: float | None,
+) -> Sizing:
     """What is looked for is first given any value that the other flags allow."""
     host = spec.ranks_per_host or spec.preset.ranks_per_host
     ranks = spec.ranks or host * (max(spec.rank_reserves, default=0) // host + 1)
@@ -115,7 +154,7 @@ def _size_device(source: Source, spec: JobSpec, unit: str, notify: Notify) -> Si
     workload = load_workload(source, replace(spec, ranks=ranks, hbm_bytes=hbm))
     from ilp_planner.planning.sizing import size_workload
 
-    sizing, findings = size_workload(workload, unit, notify)
+    sizing, findings = size_workload(workload, unit, notify, dense_ms, target)
     warn(*findings)
     return sizing
 
@@ -165,11 +204,3 @@ def nothing_fits(sizing: Sizing) -> PlanningError:
         f"The work or the time ran out before a plan was found {where}. Raise --work or --timeout, "
         "or run `plan` on one cluster to learn what stands in the way."
     )
-
-
-def save_sizing(sizing: Sizing, report: str | None, notify: Notify) -> None:
-    if report:
-        from ilp_planner.report.html import save_report  # Matplotlib is slow to import.
-
-        notify("writing the report")
-        save_report(sizing, report)

@@ -1,4 +1,4 @@
-"""Reads what a command plans: a table list, or a model from its factory."""
+"""Reads what a command plans: a table list, a running job, or a model from its factory."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ilp_planner.commands.factories import call_factory, is_factory
+from ilp_planner.files.running import read_running_job
 from ilp_planner.files.tablelist import TableSpec, read_tables
 from ilp_planner.files.text import PathLike
-from ilp_planner.problem.errors import NoPlanError, PlanningError, warn
+from ilp_planner.problem.errors import InvalidInputError, NoPlanError, PlanningError, warn
 from ilp_planner.solver.progress import ProgressCallback
 from ilp_planner.spec.earlier import objective_of
 from ilp_planner.spec.job import JobSpec, check_cluster, profile_of
@@ -17,14 +18,14 @@ if TYPE_CHECKING:
     from ilp_planner.planning.workload import Workload
 
 Source = PathLike | Sequence[TableSpec]
-"""A table list's path, its tables, or `package.module:factory`."""
+"""The path of a table list, a log or a checkpoint, or the tables, or `package.module:factory`."""
 
 
 def load_workload(
     source: Source, spec: JobSpec, on_progress: ProgressCallback | None = None
 ) -> "Workload":
     """The spec and the table list are checked first, since importing TorchRec takes seconds."""
-    tables = read_source(source)
+    tables = spec.running.tables if spec.running else read_source(source)
     check_cluster(spec)
     profile = profile_of(spec)
     objective = objective_of(spec, profile)
@@ -35,7 +36,11 @@ def load_workload(
         )
     from ilp_planner.planning.workload import build_workload, parts_of
 
-    parts = call_factory(str(source)) if tables is None else parts_of(tables, spec.dtype)
+    if tables is None and (spec.poolings or spec.mean_pooling):
+        raise InvalidInputError(
+            "--pooling and --mean-pooling are not for a factory, whose model says that."
+        )
+    parts = call_factory(str(source)) if tables is None else parts_of(tables, spec)
     return build_workload(
         parts, spec, objective=objective, profile=profile, on_progress=on_progress
     )
@@ -45,7 +50,9 @@ def read_source(source: Source) -> Sequence[TableSpec] | None:
     """Returns the tables of a list, or None if the source names a factory."""
     if not isinstance(source, str | os.PathLike):
         return source
-    return None if is_factory(source) else read_tables(str(source))
+    if is_factory(source):
+        return None
+    return running.tables if (running := read_running_job(source)) else read_tables(str(source))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from ilp_planner.problem.step import Demand
 from ilp_planner.problem.variations import fixed_reserve_bytes
 from ilp_planner.wording import format_bytes, format_list, format_tally, plural
 
+NO_PROFILE = "none: one from `calibrate`, or a preset, plans for the cluster's real step time"
 _OLD_COUNT = (
     "as saved, with TorchRec's estimate of a step's buffers, which is too low. `verify --tables` "
     "counts a step's peak"
@@ -33,7 +34,7 @@ def assumption_rows(problem: Problem, varied: str = "") -> dict[str, str]:
         "replicas": _replicas(problem),
         "memory": _OLD_COUNT if has_old_count(problem) else "",
         "bandwidths": _bandwidths(problem),
-        "profile": problem.step_model.profile if problem.step_model else "none",
+        "profile": problem.step_model.profile if problem.step_model else NO_PROFILE,
         "tables": _tables(problem, demands),
         "batch": _batch(problem, demands, varied),
         "asked for": _demands_of_the_user(problem),

@@ -1,28 +1,15 @@
 """A rating, and the differences between two plans, in a few lines each."""
 
+from ilp_planner.describe.answer import answer, hot_spots
 from ilp_planner.problem.diff import PlanDiff
 from ilp_planner.problem.goals import format_goal
 from ilp_planner.problem.rating import Rating
 from ilp_planner.wording import format_bytes, format_list, join_lines, plural
 
-_OUTCOME_WORDS = {
-    "no_plan": "No plan exists.",
-    "out_of_time": "No plan was found in time.",
-    "unrated": "The plan cannot be rated.",
-}
-
 
 def format_rating(rating: Rating) -> str:
     lines = [rating.name] if rating.name else []
-    if rating.outcome == "plan":
-        step = "" if rating.step_ms is None else f"step {rating.step_ms:.3f} ms, "
-        lines.append(
-            f"{step}max_rank {rating.max_rank_ms:.3f} ms, "
-            f"critical path {rating.critical_path_ms:.3f} ms (estimated, not measured), "
-            f"peak HBM {format_bytes(rating.peak_hbm_bytes or 0)}"
-        )
-    else:
-        lines.append(_OUTCOME_WORDS[rating.outcome])
+    lines += [answer(rating), *hot_spots(rating)]
     if rating.gap is not None:
         bound = format_goal(rating.goal, rating.bound or 0)
         lines.append(f"Lower bound on {rating.goal} {bound}, gap {rating.gap:.2%}")

@@ -1,53 +1,64 @@
 """A result in a few lines, which is how it prints and how its report begins."""
 
+import textwrap
 from collections.abc import Mapping
 from operator import attrgetter
 
+from ilp_planner.describe.answer import answer
 from ilp_planner.describe.assumptions import assumption_rows
 from ilp_planner.problem.data import TIERS, Problem, device_tier
 from ilp_planner.problem.goals import format_goal
 from ilp_planner.problem.loads import PlanLoads, bytes_by_purpose
-from ilp_planner.problem.result import PlanResult
-from ilp_planner.wording import format_bytes, format_rows, format_tally, plural
-
-NO_PROFILE = "no profile: one from `calibrate`, or a preset, plans for the cluster's real step time"
-_STATUS_WORDS = {
-    "optimal": "optimal",
-    "within_gap": "within the asked gap",
-    "within_tolerance": "within the asked gap and tolerance",
-    "budget": "stopped by the budget",
-}
+from ilp_planner.problem.rating import Rating, rate_result
+from ilp_planner.problem.result import PlanResult, cost_and_bound
+from ilp_planner.wording import format_bytes, format_ms, format_rows, format_tally, one_line, plural
 
 
-def summary_rows(result: PlanResult) -> tuple[str, dict[str, str]]:
-    """Returns a title, and the main figures by their labels."""
-    problem, loads = result.problem, result.rank_loads
-    cost = format_goal(result.goal, result.objective_ms or result.objective_bytes or 0)
-    bound = format_goal(result.goal, result.lower_bound_ms or result.lower_bound_bytes or 0)
-    times = [load.total_ms for load in loads]
-    chosen = [option for _, option, _ in result.choices()]
+def headline(result: PlanResult, rating: Rating | None = None) -> str:
+    """A `rating` of the same plan adds its faults. A plan that won a race has a measured time."""
+    measured_ms = result.job and result.job.measured_ms
+    return answer(rating or rate_result("", result), measured_ms=measured_ms or None)
+
+
+def title_of(result: PlanResult) -> str:
+    count = result.problem.replicas.count if result.problem.replicas else 1
+    where = f"{count:,} groups of " * (count > 1) + plural(len(result.rank_loads), "rank")
+    return f"Plan for {plural(len(result.problem.tables), 'table')} on {where}"
+
+
+def plan_rows(result: PlanResult) -> dict[str, str]:
+    """Returns what the plan is, under labels."""
+    problem, chosen = result.problem, [option for _, option, _ in result.choices()]
     rows = {
-        "goal": f"{result.goal} {cost}, lower bound {bound}, gap {result.gap:.2%}",
-        "step": _step_words(result),
-        "estimates": f"max_rank {result.max_rank_ms:.3f} ms, critical path "
-        f"{result.critical_path_ms:.3f} ms (estimated, not measured)",
-        "rank times": f"{min(times):.3f} to {max(times):.3f} ms",
         "sharding": format_tally(option.sharding_type for option in chosen),
         "kernels": format_tally(option.kernel for option in chosen),
+        **_memory_rows(result),
     }
-    rows |= _memory_rows(result)
     if sync_ms := PlanLoads(problem, result.placements).sync_ms():
-        rows["sync"] = f"{sync_ms:.3f} ms a step, which the goal counts and the estimates do not"
+        rows["sync"] = f"{format_ms(sync_ms)} of a step goes to synchronising the groups"
     if any(table.move_bytes for table in problem.tables):
         rows["moved"] = format_bytes(result.moved_bytes)
-    rows["bound covers"] = result.search_space
-    phases = ", ".join(f"{phase} {spent:.1f}" for phase, spent in result.phase_seconds.items())
-    rows["seconds"] = f"{sum(result.phase_seconds.values()):.1f} ({phases})"
-    rows["reproducible"] = "yes" if result.reproducible else "no: the clock steered the search"
-    count = problem.replicas.count if problem.replicas else 1
-    where = f"{count:,} groups of " * (count > 1) + plural(len(loads), "rank")
-    title = f"Plan for {plural(len(chosen), 'table')} on {where}"
-    return f"{title}: {_STATUS_WORDS[result.status]}", rows
+    return rows
+
+
+def search_rows(result: PlanResult) -> dict[str, str]:
+    """Returns what is proved of the plan, and how it was found. Another planner's has no search."""
+    bound, rows = cost_and_bound(result)[1], {}
+    if bound or result.history:
+        words = (
+            "none is better"
+            if result.status == "optimal"
+            else f"none is over {result.gap:.2%} better"
+        )
+        rows["bound"] = (
+            f"{words}, by the proved lower bound {format_goal(result.goal, bound)} on {result.goal}"
+        )
+        rows["it covers"] = result.search_space
+    if result.history:
+        phases = ", ".join(f"{phase} {spent:.1f}" for phase, spent in result.phase_seconds.items())
+        rows["seconds"] = f"{sum(result.phase_seconds.values()):.1f} ({phases})"
+        rows["reproducible"] = "yes" if result.reproducible else "no: the clock steered the search"
+    return rows
 
 
 def _memory_rows(result: PlanResult) -> dict[str, str]:
@@ -91,13 +102,10 @@ def format_assumptions(rows: Mapping[str, str]) -> str:
     return format_rows("Priced for", rows, most_lines=None)
 
 
+def format_details(result: PlanResult) -> str:
+    rows = format_rows(title_of(result), plan_rows(result) | search_rows(result))
+    return f"{rows}\n{format_assumptions(assumption_rows(result.problem))}"
+
+
 def format_result(result: PlanResult) -> str:
-    assumed = format_assumptions(assumption_rows(result.problem))
-    return f"{format_rows(*summary_rows(result))}\n{assumed}"
-
-
-def _step_words(result: PlanResult) -> str:
-    model = result.problem.step_model
-    if model is None:
-        return NO_PROFILE
-    return f"{result.step_ms:.3f} ms, predicted by the profile {model.profile}"
+    return f"{textwrap.fill(one_line(headline(result)), 100)}\n{format_details(result)}"

@@ -7,12 +7,12 @@ from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.files.envelope import read_as, read_document, write_document
 from ilp_planner.files.text import PathLike
 from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.step import PRESETS
 from ilp_planner.wording import format_list
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2**22
 PROFILE = "ilp-planner-profile"
-PRESETS = ("a100", "h100", "h200", "b200", "gb200")
 
 ProfileLike = MachineProfile | PathLike
 """A profile, its file, or a preset's name."""

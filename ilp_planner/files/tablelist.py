@@ -77,6 +77,9 @@ class TableSpec:
     Attributes:
         pooling: For each feature, the mean number of ids in a sample.
         place: Where the row stands in its file, for error messages.
+        module: The path of its collection, where that is known.
+        bags: The pooled vectors that a sample gets for each feature.
+        batch_size: Its features' own, with variable batch sizes.
     """
 
     name: str
@@ -93,6 +96,10 @@ class TableSpec:
     cache_load_factor: float | None = None
     place: str = "the table list"
     traffic: TableTraffic | None = None
+    module: str = ""
+    is_weighted: bool = False
+    bags: float = 1.0
+    batch_size: int | None = None
 
 
 def canonical(word: str, spellings: Mapping[str, str]) -> str:

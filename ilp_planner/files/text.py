@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -49,6 +50,23 @@ def decode(data: bytes, path: PathLike) -> str:
     if not text.strip():
         raise InvalidInputError(f"{path} is empty.")
     return text
+
+
+def text_lines(path: PathLike, most_bytes: int, longest: int) -> Iterator[str]:
+    """Yields a large file's lines in little memory. A line over `longest` comes in pieces.
+
+    Bytes that are not text in the encoding of the file's beginning are replaced.
+    """
+    try:
+        if os.path.getsize(path) > most_bytes:
+            raise InvalidInputError(f"{path} is over the limit of {format_bytes(most_bytes, 0)}.")
+        with open(path, "rb") as file:
+            found = chardet.detect(file.read(longest), include_encodings=_ENCODINGS)["encoding"]
+        encoding = found if str(found).lower() in _WIDE_ENCODINGS else "utf-8"
+        with open(path, encoding=encoding, errors="replace") as text:
+            yield from iter(partial(text.readline, longest), "")
+    except OSError as error:
+        raise InvalidInputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def read_text(path: PathLike, most_bytes: int) -> str:

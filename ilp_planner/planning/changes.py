@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torchrec import DataType
+from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs
+from torchrec.distributed.types import CommOp
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.tables import TableFacts, find_tables
@@ -72,3 +75,22 @@ def with_all_weights(request: Request, change: Callable[[torch.Tensor], nn.Param
 def with_dtype(request: Request, dtype: str) -> Request:
     changed = with_all_weights(request, lambda weight: meta_copy(weight, _DTYPES[dtype]))
     return replace(changed, dtype=dtype)
+
+
+def with_outputs(request: Request, dtype: str) -> Request:
+    """Has every lookup put out this dtype."""
+    tables = find_tables(request.module, request.sharders, request.constraints).values()
+    changed = {
+        t.full_name: replace(t.constraint, output_dtype=DataType[dtype.upper()]) for t in tables
+    }
+    return replace(request, constraints={**request.constraints, **changed})
+
+
+def with_collectives(request: Request, dtype: str) -> Request:
+    """Has every sharder send its embeddings and their gradients in this dtype."""
+    precision = CommType[dtype.upper()]
+    codecs = get_qcomm_codecs(QCommsConfig(precision, precision))
+    registry = {operation.name: codecs for operation in CommOp}
+    return replace(
+        request, sharders=[compat.with_codecs(one, registry) for one in request.sharders]
+    )

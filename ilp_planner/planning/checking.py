@@ -89,14 +89,16 @@ def check_plan(
 
 
 def rate_as_given(
-    catalog: Catalog, checked: CheckedPlan, given: ShardingPlan, bound: float | None
+    catalog: Catalog, checked: CheckedPlan, given: ShardingPlan | Shardings, bound: float | None
 ) -> Rating:
     """Rates the plan as it would run. Only a plan that we write keeps unlike caches apart."""
     rating = rate_plan(checked.problem, checked.plan, checked.faults, bound)
     if checked.plan is None:
         return rating
     rating = with_changes_of_training(rating, catalog.model, checked.problem, checked.plan)
-    extras = shared_cache_bytes(catalog.model, shardings_of(given))
+    extras = shared_cache_bytes(
+        catalog.model, given if isinstance(given, Mapping) else shardings_of(given)
+    )
     loads = PlanLoads(checked.problem, checked.plan).rank_loads()
     used = [load.hbm_bytes + extra for load, extra in zip(loads, extras, strict=True)]
     faults = [

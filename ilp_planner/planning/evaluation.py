@@ -15,7 +15,7 @@ from ilp_planner.planning.solving import solve_catalog, with_plans
 from ilp_planner.problem.data import chosen_kernels
 from ilp_planner.problem.diff import shardings_of
 from ilp_planner.problem.errors import NoPlanError, OutOfTimeError
-from ilp_planner.problem.rating import Rating, rate_plan
+from ilp_planner.problem.rating import Rating, rate_plan, with_request
 from ilp_planner.problem.result import PlanResult, cost_and_bound
 from ilp_planner.problem.variations import first_goal_only
 from ilp_planner.solver.search import find_plan
@@ -47,7 +47,7 @@ def evaluate(
             bound = find_plan(first_goal_only(covered), search, starts).bound
     if checked.plan is not None:
         doubts = doubts_of(request.profile, problem, chosen_kernels(checked.problem, checked.plan))
-        return rate_as_given(catalog, checked, plan, bound), doubts
+        return with_request(rate_as_given(catalog, checked, plan, bound), request), doubts
     # Its tables may only have grown. Then the same layout has figures, at the new sizes.
     grown = check_plan(catalog, problem, stretched(shardings_of(plan), problem))
     faults = list(dict.fromkeys((*checked.faults, *grown.faults)))

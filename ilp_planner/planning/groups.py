@@ -1,5 +1,6 @@
 """Plans for 2D parallelism: it tries each size of sharding group, and plans the best in full."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -84,6 +85,18 @@ def _try_sizes(
             results.append(trial.result)
             weights = least_weight_bytes(trial.result.problem)
     return ratings, min(results, key=lambda result: cost_and_bound(result)[0], default=None)
+
+
+def best_smaller_group(request: Request, stop: StoppingRule) -> Answer:
+    """Halves the group for as long as that gains. Groups are synchronised after every step."""
+    best, size = Answer(Rating(outcome="no_plan")), request.topology.world_size
+    while size % 2 == 0 and not stop.deadline.has_passed():
+        group = _for_group(request, Grouping(None, 1, False), size := size // 2)
+        found = what_if(partial(_problem_of, group), stop.share_with_time())
+        if found.result is None or (best.rating.cost or math.inf) <= (found.rating.cost or 0):
+            break
+        best = found
+    return best
 
 
 def _better_size(saved: Saved, kept: PlanResult, best: PlanResult | None) -> Iterator[str]:

@@ -14,6 +14,7 @@ from ilp_planner.adapter.read.inputs import ModelInputs, ModelSettings
 from ilp_planner.adapter.read.model import Model
 from ilp_planner.adapter.read.tables import find_tables
 from ilp_planner.costs.profile import MachineProfile
+from ilp_planner.files.running import read_running_job
 from ilp_planner.files.saved import load_plan
 from ilp_planner.planning.parameters import TUNING
 from ilp_planner.problem.budgets import Budget
@@ -108,12 +109,15 @@ def search_for(request: Request) -> Search:
 
 
 def read_previous(previous: Any, objective: Objective) -> Shardings | None:
-    """Reads a `PlanResult`, a `ShardingPlan`, a plan file or `Shardings`, if one is given."""
+    """Reads a `PlanResult`, a `ShardingPlan`, `Shardings`, a plan file, a log or a checkpoint."""
     if isinstance(previous, Mapping) and TableSharding in map(type, previous.values()):
         return previous
     if previous is not None:
-        is_path = isinstance(previous, str | os.PathLike)
-        return shardings_of(load_plan(previous) if is_path else previous)
+        if not isinstance(previous, str | os.PathLike):
+            return shardings_of(previous)
+        if (running := read_running_job(previous)) is None:
+            return shardings_of(load_plan(previous))
+        return running.plan_that_ran()
     if goal_named(objective.minimize).counts_moves:
         raise InvalidInputError(
             f"Minimising {objective.minimize} needs previous=, the plan to move from."

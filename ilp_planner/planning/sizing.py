@@ -10,8 +10,9 @@ from ilp_planner.adapter.risks import certain_risks
 from ilp_planner.analysis.parameters import TUNING
 from ilp_planner.analysis.probing import rank_counts
 from ilp_planner.analysis.repricing import doubts_of
-from ilp_planner.analysis.sizes import Size, Sizing
+from ilp_planner.analysis.sizes import Size, SizeRating, Sizing
 from ilp_planner.analysis.sizing import Candidate, Sizer, without_and_with_offloading
+from ilp_planner.analysis.throughput import meeting
 from ilp_planner.analysis.what_if import Notify
 from ilp_planner.describe.assumptions import assumption_rows
 from ilp_planner.planning.changes import with_batch_size
@@ -29,8 +30,10 @@ from ilp_planner.wording import format_list
 MAX_BATCH_SIZE = 2**24
 
 
-def size_workload(workload: Workload, unit: str, notify: Notify) -> tuple[Sizing, list[str]]:
-    """Returns the sizes in a `Sizing`'s unit, and the findings."""
+def size_workload(
+    workload: Workload, unit: str, notify: Notify, dense_ms: float | None, target: float | None
+) -> tuple[Sizing, list[str]]:
+    """Returns the sizes in a `Sizing`'s unit, and the findings. `target` is in samples a second."""
     request, spec, traced = workload.request, workload.spec, Traced(workload)
     ranks, host = request.topology.world_size, spec.ranks_per_host or spec.preset.ranks_per_host
     first = traced.plain(with_batch_size(request, 1) if unit == "batch_size" else request).request
@@ -43,7 +46,7 @@ def size_workload(workload: Workload, unit: str, notify: Notify) -> tuple[Sizing
 
     one = search_for(request).stop
     stop = one.step(one.work * TUNING.searches_per_sizing)
-    build = cache(partial(_candidates, workload, traced, stop.deadline))
+    build = cache(partial(_candidates, workload, traced, dense_ms, stop.deadline))
 
     def at_batch(count: int) -> list[Candidate]:
         return build(count, request.batch_size)
@@ -57,6 +60,12 @@ def size_workload(workload: Workload, unit: str, notify: Notify) -> tuple[Sizing
         "batch_size": lambda sizer: sizer.largest_batch(partial(build, ranks), most_batch),
     }
     sizes: tuple[Size, ...] = without_and_with_offloading(searches[unit], stop, notify)
+
+    def rate(count: int) -> SizeRating:
+        return Sizer(True, one.step(one.work), notify).rated(at_batch, count)
+
+    if target and unit == "ranks":
+        sizes = sizes[0], meeting(target, sizes[1], counts, rate)
     if traced.is_cut_short:
         sizes = tuple(replace(size, proved=False) for size in sizes)
     findings = list(certain_risks(catalog.model, problem))
@@ -67,17 +76,33 @@ def size_workload(workload: Workload, unit: str, notify: Notify) -> tuple[Sizing
     conditions = assumption_rows(counted, unit) | _at_the_answers(sizes, build)
     uncounted = "not counted, in time or in samples a second"
     conditions["dense model"] = traced.model.assumptions if traced.model else uncounted
-    return Sizing(unit, request.objective.minimize, sizes, conditions), findings
+    if dense_ms is not None:
+        memory = (
+            f"its memory is {traced.model.assumptions}" if traced.model else "no memory of its own"
+        )
+        conditions["dense model"] = (
+            f"{dense_ms:g} ms for a batch of {request.batch_size:,}, after the embeddings; {memory}"
+        )
+    goal = request.objective.minimize
+    return Sizing(unit, goal, sizes, conditions, target, workload.assumed), findings
 
 
 def _candidates(
-    workload: Workload, traced: Traced, deadline: Deadline, ranks: int, batch: int
+    workload: Workload,
+    traced: Traced,
+    dense_ms: float | None,
+    deadline: Deadline,
+    ranks: int,
+    batch: int,
 ) -> list[Candidate]:
+    """A given `dense_ms` replaces the traced one, and grows with the batch."""
+    given = None if dense_ms is None else dense_ms * batch / workload.request.batch_size
     request, found = replace(workload.request, topology=topology_of(workload.spec, ranks)), []
     for one in traced.extremes(with_batch_size(request, batch), deadline):
         # The reservation may take all, or a rule may need more ranks.
         with suppress(NoPlanError, InvalidInputError):
-            found.append(Candidate(reprice(one.request), one.dense_ms, one.recomputed))
+            ms = one.dense_ms if given is None else given
+            found.append(Candidate(reprice(one.request), ms, one.recomputed))
     return found
 
 

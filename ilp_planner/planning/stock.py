@@ -22,7 +22,7 @@ from ilp_planner.planning.checking import check_plan, rate_as_given, with_change
 from ilp_planner.planning.pipeline import plan_model
 from ilp_planner.planning.pricing import problem_of
 from ilp_planner.planning.request import Request, search_for
-from ilp_planner.problem.rating import Comparison, Rating, rate_result
+from ilp_planner.problem.rating import Comparison, Rating, rate_result, with_request
 from ilp_planner.problem.result import PlanResult, cost_and_bound
 
 
@@ -95,7 +95,7 @@ def rate_stock(
         checked = check_plan(catalog, problem, run.plan, request.budgets)
         is_covered = not checked.faults and checked.problem == problem
         bound = cost_and_bound(ours)[1] if ours and is_covered else None
-        rating = rate_as_given(catalog, checked, run.plan, bound)
+        rating = with_request(rate_as_given(catalog, checked, run.plan, bound), request)
     return replace(rating, name="stock", seconds=run.seconds, stopped=run.stopped)
 
 

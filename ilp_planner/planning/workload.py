@@ -12,8 +12,10 @@ from ilp_planner.adapter.read.demand import Traffic, checked_traffic, traffic_of
 from ilp_planner.adapter.read.reserved import reserved_in
 from ilp_planner.adapter.read.tables import find_tables
 from ilp_planner.files.tablelist import TableSpec
-from ilp_planner.planning.changes import with_dtype
+from ilp_planner.planning.changes import with_collectives, with_dtype, with_outputs
 from ilp_planner.planning.request import Request, read_previous
+from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.matching import full_name, match_tables
 from ilp_planner.problem.priced_for import batch_size_of
 from ilp_planner.problem.traffic import NO_TRAFFIC, TableTraffic
 from ilp_planner.spec.earlier import (
@@ -23,7 +25,8 @@ from ilp_planner.spec.earlier import (
     traffic_before,
 )
 from ilp_planner.spec.job import JobSpec
-from ilp_planner.wording import format_bytes
+from ilp_planner.spec.running import assumed_of_running_job
+from ilp_planner.wording import format_bytes, suggest
 
 _DEFAULT_RESERVE = 0.15
 """This is the share that the stock planner reserves."""
@@ -44,12 +47,28 @@ class Workload:
     assumed: tuple[str, ...]
 
 
-def parts_of(tables: Sequence[TableSpec], dtype: str | None) -> dict[str, Any]:
+def parts_of(tables: Sequence[TableSpec], spec: JobSpec) -> dict[str, Any]:
     """Returns a table list in the form in which a factory returns a model."""
-    tables = [replace(table, dtype=dtype or table.dtype) for table in tables]
+    names = [name for one in tables for name in (one.name, full_name((one.module, one.name)))]
+    for name in spec.poolings.keys() - {"", *names}:
+        raise InvalidInputError(f"--pooling names no table {name!r}. {suggest(name, names)}")
+    tables = [_under_flags(table, spec) for table in tables]
     module, constraints = building.build_model(tables)
     traffic = {table.name: table.traffic for table in tables if table.traffic}
     return {"module": module, "constraints": constraints, "traffic": traffic}
+
+
+def _under_flags(table: TableSpec, spec: JobSpec) -> TableSpec:
+    """A running job's optimizer is only inferred, so there the flag replaces it."""
+    names = full_name((table.module, table.name)), table.name, ""
+    ids = next((spec.poolings[name] for name in names if name in spec.poolings), None)
+    return replace(
+        table,
+        dtype=spec.dtype or table.dtype,
+        optimizer=(spec.optimizer if spec.running else None) or table.optimizer,
+        pooling=table.pooling if ids is None else (ids,) * len(table.pooling),
+        mode="mean" if spec.mean_pooling and table.mode == "sum" else table.mode,
+    )
 
 
 def topology_of(spec: JobSpec, ranks: int) -> Topology:
@@ -84,24 +103,34 @@ def build_workload(parts: Mapping[str, Any], spec: JobSpec, **settings: Any) -> 
         for key, old in before.items():
             if (known := traffic_before(traffic_of(found[key], traffic), old)) != NO_TRAFFIC:
                 traffic[found[key].full_name] = known
+    if spec.before:
+        logged = {(table.module, table.name): table for table in spec.before.tables}
+        dims = {key: one.weight.shape[1] for key, one in found.items()}
+        keys = match_tables({key: table.dim for key, table in logged.items()}, dims)
+        optimizers = {new: logged[old].optimizer for old, new in keys.items()}
     lacking = building.declare_missing_optimizers(
         found.values(), lambda key: spec.optimizer or optimizers.get(key)
     )
     reserve = _DEFAULT_RESERVE if spec.reserve is None else spec.reserve
     dense = (reserved_in(earlier).traced, batch_size_of(earlier) or 1) if earlier else ()
+    reservation = building.build_reservation(reserve, spec.rank_reserves, *dense)
+    if (spec.running or spec.before) and spec.reserve is not None:
+        reservation = building.AsLogged(reserve, spec.logged_reserve, spec.rank_reserves)
+    # The plan that runs may stay as it is. Only `--previous` asks that its checkpoints load.
+    previous = spec.previous or (spec.running.shardings if spec.running else None)
     request = Request(
         module=parts["module"],
         sharders=sharders,
         topology=topology_of(spec, spec.ranks or 1),
         batch_size=spec.batch_size or building.DEFAULT_BATCH_SIZE,
         constraints=parts.get("constraints") or {},
-        reservation=building.build_reservation(reserve, spec.rank_reserves, *dense),
+        reservation=reservation,
         ascend_range=spec.preset.kind == "npu" and spec.ascend_range,
         device=spec.preset.kind,
         space=spec.space,
         rules=rules,
-        previous=read_previous(spec.previous, settings["objective"]),
-        keep_checkpoints=spec.keep_checkpoints,
+        previous=read_previous(previous, settings["objective"]),
+        keep_checkpoints=spec.keep_checkpoints and bool(spec.previous),
         timeout_seconds=spec.timeout_seconds,
         solver=spec.solver,
         traffic=traffic,
@@ -112,6 +141,10 @@ def build_workload(parts: Mapping[str, Any], spec: JobSpec, **settings: Any) -> 
         **settings,
     )
     request = with_dtype(request, spec.dtype) if spec.dtype else request
+    request = with_outputs(request, spec.output_dtype) if spec.output_dtype else request
+    request = (
+        with_collectives(request, spec.collectives_dtype) if spec.collectives_dtype else request
+    )
     if request.ascend_range:
         given = {name: getattr(request, name) for name in ("topology", "batch_size", "constraints")}
         is_default = reserve == _DEFAULT_RESERVE and not spec.rank_reserves
@@ -150,11 +183,12 @@ def _assumed(
     if spec.batch_size is None:
         yield f"--batch-size {request.batch_size}"
     if spec.preset.hbm_bandwidth is None and not request.profile:
-        yield "TorchRec's default bandwidths"
+        yield "TorchRec's default bandwidths" + " (--device)" * bool(spec.running)
     if not any(one.distinct_share for one in request.traffic.values()):
         if request.profile:
             yield "evenly spread ids, for want of --distinct-share"
         if spec.index_dedup:
             yield "no gain from --index-dedup, for want of a distinct_share"
-    if spec.earlier and spec.previous:
+    yield from assumed_of_running_job(spec)
+    if (spec.earlier or spec.before) and spec.previous:
         yield f"the settings of {spec.previous}"

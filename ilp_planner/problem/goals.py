@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from ilp_planner.problem.arrays import Floats, Ints
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.wording import format_bytes, suggest
+from ilp_planner.wording import format_bytes, format_ms, suggest
 
 if TYPE_CHECKING:
     from ilp_planner.problem.runs import RunColumns
@@ -66,7 +66,9 @@ class Goal(ABC):
         """Returns the terms whose sum is the goal."""
 
     def format(self, value: float) -> str:
-        return f"{value:.3f} ms" if self.is_time else format_bytes(value)
+        if not self.is_time:
+            return format_bytes(value)
+        return format_ms(value) if 0 < value < 1 else f"{value:.3f} ms"
 
 
 def _synchronisation(runs: "RunColumns") -> list[Term]:

@@ -47,6 +47,7 @@ class JobRecord:
     Attributes:
         dense_memory, costs: Where those came from, in words.
         outcome: A sentence on which plan was taken, and why.
+        measured_ms: The step of that plan, if it was timed.
     """
 
     inherited: Inherited = Inherited()
@@ -54,3 +55,4 @@ class JobRecord:
     costs: str = ""
     race: tuple[RacedPlan, ...] = ()
     outcome: str = ""
+    measured_ms: float | None = None

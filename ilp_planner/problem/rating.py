@@ -1,19 +1,43 @@
 """What is known about one plan, whoever made it, and several such plans side by side."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypeVar
+from dataclasses import InitVar, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from ilp_planner.problem.data import Plan, Problem
 from ilp_planner.problem.diff import PlanDiff
+from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.goals import goal_named
+from ilp_planner.problem.hot_spots import FullestRank, TableCost, costliest_tables, fullest_rank
 from ilp_planner.problem.loads import PlanLoads
-from ilp_planner.problem.result import PlanResult, check_bound, cost_and_bound, relative_gap
+from ilp_planner.problem.result import (
+    PlanResult,
+    check_bound,
+    cost_and_bound,
+    figures_of,
+    relative_gap,
+)
 from ilp_planner.problem.shard_ids import overloads
+from ilp_planner.wording import format_list
 
 Outcome = Literal["plan", "no_plan", "out_of_time", "unrated"]
 """`no_plan` is proved. `unrated` means that there is nothing to rate, and the faults say why."""
 R = TypeVar("R", bound="Rating")
+
+
+class Subject:
+    """The plan that a rating is of, with which it can be explained and drawn.
+
+    Attributes:
+        problem: It has the plan's own options, even those that no search would be offered.
+        request: What prices the same model again, if that is at hand. A pickle leaves it out.
+    """
+
+    def __init__(self, problem: Problem, plan: Plan, request: Any = None) -> None:
+        self.problem, self.plan, self.request = problem, plan, request
+
+    def __reduce__(self) -> Any:
+        return Subject, (self.problem, self.plan)
 
 
 @dataclass(frozen=True)
@@ -52,13 +76,37 @@ class Rating:
     overloads: tuple[str, ...] = ()
     changes_training: tuple[str, ...] = ()
     valid: bool = field(init=False)
+    if TYPE_CHECKING:
+        _subject: Subject | None = field(default=None, kw_only=True)
+    else:
+        _subject: InitVar[Subject | None] = field(default=None, kw_only=True)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _subject: Subject | None = None) -> None:  # noqa: RUF033
+        object.__setattr__(self, "_subject", _subject)
         object.__setattr__(self, "valid", self.outcome == "plan" and not self.faults)
+
+    @property
+    def subject(self) -> Subject | None:
+        """The plan itself, if there is one. It is no field, so JSON and `==` leave it out."""
+        return self._subject
+
+    @property
+    def costliest_tables(self) -> tuple[TableCost, ...]:
+        """The few that take the most time, each with its sharding and its `share` of the time."""
+        return costliest_tables(self.subject.problem, self.subject.plan) if self.subject else ()
+
+    @property
+    def fullest_rank(self) -> FullestRank | None:
+        """How full that is, and with what."""
+        return fullest_rank(self.subject.problem, self.subject.plan) if self.subject else None
 
     def extended(self, kind: type[R], **more: Any) -> R:
         """Returns the rating as one of a subclass, with that one's fields as well."""
-        return kind(**{f.name: getattr(self, f.name) for f in fields(self) if f.init}, **more)
+        return kind(
+            **{f.name: getattr(self, f.name) for f in fields(self) if f.init},
+            _subject=self.subject,
+            **more,
+        )
 
     def __str__(self) -> str:
         from ilp_planner.describe.ratings import format_rating
@@ -89,6 +137,7 @@ class Comparison:
         lower_bound: In the unit of `goal`. It is None for saved plans, which each have their own.
         diff: For two saved plans, what moves from the first to the second.
         conditions: All that the figures rest on, in words, under labels.
+        assumed: What a log or a checkpoint lacks, written as flags.
     """
 
     goal: str
@@ -96,6 +145,7 @@ class Comparison:
     contenders: tuple[Rating, ...]
     diff: PlanDiff | None = None
     conditions: Mapping[str, str] = field(default_factory=dict)
+    assumed: tuple[str, ...] = ()
 
 
 def rate_plan(
@@ -122,6 +172,7 @@ def rate_plan(
         tuple(faults),
         step_ms=loads.step_ms(),
         overloads=overloads(problem, plan),
+        _subject=Subject(problem, plan),
     )
 
 
@@ -139,4 +190,21 @@ def rate_result(name: str, result: PlanResult) -> Rating:
         stopped=result.status == "budget",
         step_ms=result.step_ms,
         overloads=overloads(result.problem, result.placements),
+        _subject=Subject(result.problem, result.placements),
     )
+
+
+def with_request(rating: Rating, request: Any) -> Rating:
+    """Lets the rating's plan be priced again under changes, for advice."""
+    if (subject := rating.subject) is None:
+        return rating
+    return replace(rating, _subject=Subject(subject.problem, subject.plan, request))
+
+
+def result_of(rating: Rating) -> PlanResult:
+    """Returns the figures of the rating's plan, whether or not it is valid."""
+    if rating.subject is None:
+        reason = format_list(rating.faults, 3) or rating.outcome.replace("_", " ")
+        raise InvalidInputError(f"The rating has no plan to show: {reason}.")
+    bound = rating.bound if rating.valid and rating.gap is not None else None
+    return figures_of(rating.subject.problem, rating.subject.plan, bound or 0)

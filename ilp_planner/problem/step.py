@@ -7,6 +7,9 @@ from operator import attrgetter
 from ilp_planner.problem.traffic import NO_TRAFFIC, TableTraffic
 from ilp_planner.problem.validation import require_number, require_share
 
+PRESETS = ("a100", "h100", "h200", "b200", "gb200")
+"""These profiles come with the package. They are fitted to published timings."""
+
 
 @dataclass(frozen=True, slots=True)
 class Demand:

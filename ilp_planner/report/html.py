@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,15 +13,20 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ilp_planner.analysis.bottleneck import what_limits
+from ilp_planner.analysis.explanation import Explanation
 from ilp_planner.analysis.sizes import Sizing
+from ilp_planner.describe.answer import answer, hot_spots
 from ilp_planner.describe.assumptions import assumption_rows
-from ilp_planner.describe.summary import summary_rows
+from ilp_planner.describe.summary import headline, plan_rows, search_rows, title_of
 from ilp_planner.files.text import PathLike, write_atomically
-from ilp_planner.problem.data import device_tier, shard_ms
+from ilp_planner.problem.data import device_tier
+from ilp_planner.problem.diff import Move, diff_plans
+from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.hot_spots import shard_time
 from ilp_planner.problem.loads import bytes_by_purpose
-from ilp_planner.problem.rating import GroupRating
+from ilp_planner.problem.rating import GroupRating, Rating, rate_result, result_of
 from ilp_planner.problem.result import PlanResult
-from ilp_planner.report import grids, plots, text, timeline
+from ilp_planner.report import advice, buying, grids, plots, text, timeline
 from ilp_planner.wording import format_bytes, format_ranks
 
 _TEMPLATES = Environment(
@@ -31,12 +37,26 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters.update(size=format_bytes, ranks=format_ranks)
-_SIZING_TITLES = {
-    "ranks": "The fewest ranks that fit",
-    "hbm_bytes": "The least HBM that fits",
-    "batch_size": "The largest batch that fits",
-    "devices": "Devices compared",
-}
+_MOST_MOVES = 25
+
+
+@dataclass(frozen=True)
+class Page:
+    """A plan to draw, and what is said around it. There is none if its planner failed.
+
+    Attributes:
+        execution: A `ModelExecutionPlan`, which adds the dense model's memory.
+        groups: The best plan of each size of sharding group.
+    """
+
+    answer: Sequence[str]
+    result: PlanResult | None
+    findings: Sequence[str]
+    explanation: Explanation | None = None
+    moves: Sequence[Move] = ()
+    assumed: Sequence[str] = ()
+    execution: Any = None
+    groups: Sequence[GroupRating] = ()
 
 
 def _image(draw: Callable[[Axes], None], height: float) -> str:
@@ -52,8 +72,11 @@ def _image(draw: Callable[[Axes], None], height: float) -> str:
 
 def _figures(result: PlanResult, purposes: dict[str, list[int]]) -> Iterator[tuple[str, str]]:
     problem, count = result.problem, len(result.problem.tables)
-    yield "The estimates", _image(partial(plots.plot_estimates, result), 1.7)
-    yield "TorchRec's estimate for each rank", _image(partial(plots.plot_rank_times, result), 2.8)
+    if not result.step_ms:
+        yield (
+            "TorchRec's estimate for each rank",
+            _image(partial(plots.plot_rank_times, result), 2.8),
+        )
     tier = device_tier(problem.device)
     whole = [
         getattr(r, f"{tier}_bytes") + getattr(r, f"reserved_{tier}_bytes") for r in problem.ranks
@@ -80,77 +103,118 @@ def _figures(result: PlanResult, purposes: dict[str, list[int]]) -> Iterator[tup
             title,
             _image(partial(plots.plot_map, result), 1.6 + 0.14 * min(count, plots.MAP_TABLES)),
         )
-    yield "The search", _image(partial(plots.plot_progress, result), 2.6)
 
 
 def _step(result: PlanResult) -> dict[str, Any] | None:
-    """Returns the timeline of a step, and what limits it, if the plan has a profile."""
+    """Returns the timeline of a step, if the plan has a profile."""
     if not result.step_ms:
         return None
-    rows, lines = timeline.rows_of(result), what_limits(result.problem, result.placements)
+    rows, lines = timeline.rows_of(result), []
     if (shown := len({rank for rank, _ in rows})) < len(result.problem.ranks):
         lines.append(f"Only the {shown} ranks that matter most are drawn.")
     image = _image(partial(timeline.plot_timeline, result), max(2.0, 0.9 + 0.2 * len(rows)))
     return {"lines": lines, "image": image}
 
 
-def render_report(
-    result: PlanResult, execution: Any = None, groups: Sequence[GroupRating] = ()
-) -> str:
-    """A `ModelExecutionPlan` adds the dense model's memory, and `groups` the other group sizes."""
-    title, rows = summary_rows(result)
-    purposes = bytes_by_purpose(result.problem, result.placements)
-    if execution:
-        purposes = {
-            name: [p.bytes_by_purpose[name] for p in execution.partitions]
-            for name in execution.partitions[0].bytes_by_purpose
-        }
-        rows |= execution.summary_rows()
-    tables = [
+def _page_of(plan: Any) -> Page:
+    if isinstance(plan, Explanation):
+        now = plan.trials[0]
+        drawn = result_of(now) if now.subject else None
+        return Page([plan.answer], drawn, plan.findings, plan, advice.moves_of(plan), plan.assumed)
+    if isinstance(plan, Rating):
+        faults = [f"Fault: {fault}." for fault in plan.faults[:_MOST_MOVES]]
+        return Page([answer(plan)], result_of(plan), [*faults, *hot_spots(plan)])
+    result = plan if isinstance(plan, PlanResult) else getattr(plan, "result", None)
+    if not isinstance(result, PlanResult):
+        raise InvalidInputError(
+            f"save_report takes a result, a rating or an explanation, not a {type(plan).__name__}. "
+            "For a ShardingPlan, give it planner.evaluate(plan, model, sharders)."
+        )
+    running = getattr(plan, "running", None)
+    return Page(
+        advice.opening(result, running),
+        result,
+        [*hot_spots(rate_result("", result)), *_limits(result)],
+        moves=diff_plans(result_of(running), result).moves if running and running.subject else (),
+        assumed=getattr(plan, "assumed", ()),
+        execution=plan if hasattr(plan, "partitions") else getattr(plan, "execution", None),
+        groups=getattr(plan, "trials", getattr(plan, "groups", ())),
+    )
+
+
+def _limits(result: PlanResult) -> list[str]:
+    return what_limits(result.problem, result.placements) if result.step_ms else []
+
+
+def _tables(result: PlanResult) -> list[dict[str, Any]]:
+    chosen = sorted(result.choices(), key=lambda choice: -choice[0].weight_bytes)
+    times = [sum(run.count * shard_time(run) for run in option.runs) for _, option, _ in chosen]
+    total = sum(times) or 1
+    return [
         {
             "table": table,
             "option": option,
             "ranks": ranks,
             "hbm": sum(run.count * run.hbm_bytes for run in option.runs),
-            "ms": max(shard_ms(run) for run in option.runs),
+            "share": ms / total,
         }
-        for table, option, ranks in sorted(result.choices(), key=lambda c: -c[0].weight_bytes)
+        for (table, option, ranks), ms in zip(chosen, times, strict=True)
     ]
-    template = _TEMPLATES.get_template("report.html.jinja")
-    return template.render(
-        title=title,
-        rows=rows,
-        conditions=assumption_rows(result.problem),
-        groups=groups and (grids.groups(groups), text.chosen_group(result, groups)),
-        job=result.job and (result.job, grids.race(result.job.race)),
-        step=_step(result),
-        figures=_figures(result, purposes),
-        tables=tables,
+
+
+def _drawn(page: Page, result: PlanResult) -> dict[str, Any]:
+    rows, purposes = plan_rows(result), bytes_by_purpose(result.problem, result.placements)
+    if execution := page.execution:
+        purposes = {
+            name: [p.bytes_by_purpose[name] for p in execution.partitions]
+            for name in execution.partitions[0].bytes_by_purpose
+        }
+        rows |= execution.summary_rows()
+    groups = page.groups
+    return {
+        "rows": rows,
+        "groups": groups and (grids.groups(groups), text.chosen_group(result, groups)),
+        "job": result.job and (result.job, grids.race(result.job.race)),
+        "step": _step(result),
+        "figures": _figures(result, purposes),
+        "tables": _tables(result),
+        "search": search_rows(result),
+        "progress": result.history and _image(partial(plots.plot_progress, result), 2.6),
+        "conditions": assumption_rows(result.problem),
+    }
+
+
+def render_report(plan: Any) -> str:
+    page = _page_of(plan)
+    result, found = page.result, page.explanation
+    return _TEMPLATES.get_template("report.html.jinja").render(
+        title=title_of(result) if result else "A job without a plan",
+        page=page,
+        advice=advice.advice_of(found) if found else (),
+        closing=advice.closing(found) if found else (),
+        trials=found and grids.trials(found.goal, found.trials),
+        moves=advice.moves(page.moves, _MOST_MOVES),
+        plan=result and _drawn(page, result),
     )
 
 
 def render_sizing(found: Sizing) -> str:
-    several = len({size.device for size in found.sizes}) > 1
-    sizes = [
-        (text.size_words(found, size), grids.costs(found.goal, size) if size.costs else None)
-        for size in found.sizes
-    ]
-    bars = sum(bool(cost.samples_per_second) for size in found.sizes for cost in size.costs)
+    clusters = found.clusters
     figures = {
         "Samples a second": "samples_per_second",
         "Price of 10^9 samples": "price_per_billion",
     }
     return _TEMPLATES.get_template("sizing.html.jinja").render(
-        title=_SIZING_TITLES[found.unit],
-        devices=grids.devices(found) if several else None,
-        side_by_side=text.side_by_side_words(found),
-        sizes=sizes,
-        notes=text.throughput_words(found),
-        conditions=found.conditions,
+        title="Which cluster to take",
+        answer=buying.recommendation(found),
+        basis=buying.basis(found),
+        clusters=buying.clusters(found),
+        limits=list(buying.limits(found)),
+        found=found,
         figures=[
-            (name, _image(partial(plots.plot_sizes, found, figure), 0.8 + 0.22 * bars))
+            (name, _image(partial(plots.plot_sizes, found, figure), 0.8 + 0.22 * len(clusters)))
             for name, figure in figures.items()
-            if any(getattr(cost, figure) for size in found.sizes for cost in size.costs)
+            if any(getattr(cost, figure) for cost in clusters)
         ],
     )
 
@@ -162,17 +226,16 @@ def write_page(path: PathLike, page: str) -> None:
 def save_report(plan: Any, path: PathLike) -> None:
     """Writes a page that works offline.
 
-    It takes a `PlanResult`, or what `plan_execution`, `plan_2d` or `size_cluster` returns.
+    It takes a `PlanResult`, any planner's rating, or what `explain_plan`, `plan_tables`,
+    `plan_execution`, `plan_2d` or `size_cluster` returns.
     """
-    if isinstance(plan, Sizing):
-        return write_page(path, render_sizing(plan))
-    result = plan if isinstance(plan, PlanResult) else plan.result
-    execution = plan if hasattr(plan, "partitions") else None
-    return write_page(path, render_report(result, execution, getattr(plan, "trials", ())))
+    write_page(path, render_sizing(plan) if isinstance(plan, Sizing) else render_report(plan))
 
 
 def render_summary(result: PlanResult) -> str:
-    title, rows = summary_rows(result)
-    rows |= assumption_rows(result.problem)
-    image = _image(partial(plots.plot_rank_times, result), 2.2)
-    return _TEMPLATES.get_template("summary.html.jinja").render(title=title, rows=rows, image=image)
+    rows = plan_rows(result) | search_rows(result) | assumption_rows(result.problem)
+    image = _step(result) or {"image": _image(partial(plots.plot_rank_times, result), 2.2)}
+    template = _TEMPLATES.get_template("summary.html.jinja")
+    return template.render(
+        title=title_of(result), answer=headline(result), rows=rows, image=image["image"]
+    )

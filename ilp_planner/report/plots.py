@@ -11,7 +11,6 @@ from matplotlib.ticker import MaxNLocator
 from ilp_planner.analysis.sizes import Sizing
 from ilp_planner.problem.data import LAYOUT_OF_TYPE
 from ilp_planner.problem.goals import goal_named
-from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.wording import GIB
 
@@ -32,23 +31,6 @@ MAP_TABLES = 60
 
 def _legend(axes: Axes, handles: Sequence[Patch] | None = None) -> None:
     axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-
-
-def plot_estimates(result: PlanResult, axes: Axes) -> None:
-    times = {"critical path": result.critical_path_ms, "max_rank": result.max_rank_ms}
-    times |= {} if result.step_ms is None else {"step": result.step_ms}
-    if sync_ms := PlanLoads(result.problem, result.placements).sync_ms():
-        times = {f"{name} + sync": ms + sync_ms for name, ms in times.items()}
-    axes.bar_label(
-        axes.barh(list(times), list(times.values()), color=COLOURS[4]),
-        fmt="%.3f ms",
-        label_type="center",
-    )
-    if result.lower_bound_ms is not None:
-        label = f"lower bound on {result.goal}\n{result.lower_bound_ms:.3f} ms"
-        axes.axvline(result.lower_bound_ms, color="black", linestyle="--", label=label)
-        _legend(axes)
-    axes.set_xlabel("estimated ms a step")
 
 
 def plot_by_rank(
@@ -147,12 +129,12 @@ def plot_progress(result: PlanResult, axes: Axes) -> None:
 def plot_sizes(found: Sizing, figure: str, axes: Axes) -> None:
     """Draws one figure of every cluster that has it, in a colour for each device."""
     devices = list(dict.fromkeys(size.device for size in found.sizes))
-    bars = [(size, cost) for size in found.sizes for cost in size.costs if getattr(cost, figure)]
-    values = [getattr(cost, figure) for _, cost in bars]
-    colours = [COLOURS[devices.index(size.device) % len(COLOURS)] for size, _ in bars]
+    bars = [cost for cost in found.clusters if getattr(cost, figure)]
+    values = [getattr(cost, figure) for cost in bars]
+    colours = [COLOURS[devices.index(cost.device) % len(COLOURS)] for cost in bars]
     drawn = axes.barh(range(len(bars)), values, color=colours)
     axes.bar_label(drawn, [f"{v:,.0f}" if v >= 1000 else f"{v:.4g}" for v in values], padding=3)
-    names = (f"{s.device}, {cost.name}" + ", offloading" * s.offloading for s, cost in bars)
+    names = (f"{cost.device}, {cost.name}" + ", offloading" * cost.offloads for cost in bars)
     axes.set_yticks(range(len(bars)), list(names))
     axes.set(xticks=[], xlim=(0, 1.15 * max(values)), ylim=(len(bars) - 0.4, -0.6))
     axes.spines["bottom"].set_visible(False)

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -10,20 +10,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ilp_planner.analysis.explanation import Explanation
 from ilp_planner.analysis.growth import Growth
-from ilp_planner.analysis.sizes import Size, Sizing
+from ilp_planner.analysis.sizes import Sizing
 from ilp_planner.analysis.verification import Verdict
+from ilp_planner.describe.answer import NOTABLE_GAIN, against, answer, measure_of
 from ilp_planner.describe.summary import format_assumptions
-from ilp_planner.problem.goals import format_goal, goal_named
-from ilp_planner.problem.rating import Comparison, GroupRating, Rating
+from ilp_planner.problem.goals import format_goal
+from ilp_planner.problem.rating import Comparison, GroupRating
 from ilp_planner.problem.result import PlanResult, cost_and_bound
-from ilp_planner.report import grids
-from ilp_planner.report.grids import TIMES, Grid, has_steps, shown, times
-from ilp_planner.wording import format_bytes, format_list, format_ranks, one_line, plural
+from ilp_planner.report import advice, buying, grids
+from ilp_planner.report.grids import GAP, STEP, Grid, shown
+from ilp_planner.wording import format_bytes, format_list, format_ms, format_ranks, one_line, plural
 
-_MOST_TABLES = 30
-
-_NOTABLE_GAIN = 0.02
+_MOST_TABLES, _MOST_MOVES = 30, 10
 
 
 def plain(text: str) -> Text:
@@ -31,11 +31,8 @@ def plain(text: str) -> Text:
     return Text(one_line(text))
 
 
-def estimates(ratings: Iterable[Rating]) -> str:
-    """Says where the times of these ratings come from."""
-    if has_steps(ratings):
-        return "A step is the profile's prediction, and the other times are TorchRec's estimates."
-    return "Times are TorchRec's estimates, not measured steps. --profile predicts real ones."
+def assumed(flags: Sequence[str]) -> list[str]:
+    return [f"Assumed: {'; '.join(flags)}"] if flags else []
 
 
 def table(grid: Grid) -> Table:
@@ -78,7 +75,7 @@ def placements(result: PlanResult) -> Table:
 
 def chosen_group(result: PlanResult, trials: Sequence[GroupRating]) -> str:
     """The largest size that was refused stands for all such."""
-    problem, nearly = result.problem, cost_and_bound(result)[0] * (1 - _NOTABLE_GAIN)
+    problem, nearly = result.problem, cost_and_bound(result)[0] * (1 - NOTABLE_GAIN)
     lines = [f"A group of {one.name} is refused: {one.faults[0]}" for one in trials if one.faults]
     lines = lines[-1:]
     others = (one for one in trials if one.group_size != len(problem.ranks))
@@ -96,21 +93,34 @@ def chosen_group(result: PlanResult, trials: Sequence[GroupRating]) -> str:
     return "\n".join(lines)
 
 
+def explanation(found: Explanation) -> list[Any]:
+    parts: list[Any] = [found.answer, ""]
+    for number, (heading, lines) in enumerate(advice.advice_of(found), 1):
+        parts += [f"{number}. {heading}", *(f"   {line}" for line in lines)]
+    parts += advice.closing(found)
+    if moves := advice.moves_of(found):
+        parts += ["", f"Our plan moves {plural(len(moves), 'table')}:"]
+        parts += [table(advice.moves(moves, _MOST_MOVES))]
+    parts += ["", *found.findings, table(grids.trials(found.goal, found.trials))]
+    return parts + conditions(found.conditions) + assumed(found.assumed)
+
+
 def comparison(compared: Comparison) -> list[Any]:
-    bound, with_step = compared.lower_bound, has_steps(compared.contenders)
+    bound, contenders = compared.lower_bound, compared.contenders
+    first, last = contenders[0], contenders[-1]
     rows = [
         (
             one.name,
-            *times(one, with_step),
+            time,
             "-" if one.peak_hbm_bytes is None else format_bytes(one.peak_hbm_bytes),
             shown(one.gap, "{:.2%}"),
             shown(one.seconds, "{:.1f}") + ("*" if one.stopped else " "),
         )
-        for one in compared.contenders
+        for one, time in zip(contenders, grids.times(contenders), strict=True)
     ]
-    parts: list[Any] = [
-        table(Grid(("", *TIMES[not with_step :], "peak HBM", "gap to bound", "seconds"), rows))
-    ]
+    words = answer(last, f"The plan of {last.name}", measure=measure_of(contenders))
+    words += "" if first is last else f" {against(last, first, first.name)}"
+    parts: list[Any] = [words, table(Grid(("", STEP, "peak HBM", GAP, "seconds"), rows))]
     parts += (
         []
         if bound is None
@@ -127,22 +137,18 @@ def comparison(compared: Comparison) -> list[Any]:
 
 
 def verification(verdict: Verdict) -> list[str]:
-    with_step, hbm = has_steps([verdict]), format_bytes(verdict.peak_hbm_bytes or 0)
-    figures = ", ".join(
-        map(" ".join, zip(TIMES[not with_step :], times(verdict, with_step), strict=True))
-    )
+    lines = [answer(verdict)]
     if verdict.valid:
-        lines = [f"The plan is valid: {figures}, peak HBM {hbm}."]
-        sync = f"Synchronising its groups adds {verdict.sync_ms:.3f} ms a step."
+        sync = f"Synchronising its groups takes {format_ms(verdict.sync_ms)} of a step."
         lines += [sync] * bool(verdict.sync_ms)
         if verdict.recomputed:
             lines.append(
                 f"It fits only after apply_checkpoints(model, {list(verdict.recomputed)})."
             )
     else:
-        lines = ["The plan is not valid:", *(f"  {fault}" for fault in verdict.faults)]
+        lines += ["The plan is not valid:", *(f"  {fault}" for fault in verdict.faults)]
     lines += _growth(verdict.growth) if verdict.growth else []
-    return lines + conditions(verdict.conditions)
+    return lines + conditions(verdict.conditions) + assumed(verdict.assumed)
 
 
 def _growth(growth: Growth) -> list[str]:
@@ -164,46 +170,12 @@ def _growth(growth: Growth) -> list[str]:
     ]
 
 
-def size_words(found: Sizing, size: Size) -> str:
-    lead = "With offloading" if size.offloading else "Without offloading"
-    if len({one.device for one in found.sizes}) > 1:
-        lead = f"{size.device}, {lead.lower()}"
-    if not size.fits:
-        what = {"batch_size": "batch", "devices": "plan"}.get(found.unit, "size")
-        return f"{lead}: no {what} " + (
-            "fits (proved)." if size.proved else "was found to fit in time."
-        )
-    if size.most:
-        sure = "proved the largest" if size.proved else "the largest found; more may fit"
-        return f"{lead}: a batch of {size.most:,} a rank ({sure}, in steps of 3 to 6%)."
-    sure = "proved the least" if size.proved else "the least found; less may fit"
-    if found.unit == "hbm_bytes":
-        return f"{lead}: {format_bytes(size.least or 0)} of HBM ({sure}, in steps of 0.1 GiB)."
-    return (
-        f"{lead}: {plural(size.least or 0, 'rank')}" + f" ({sure})" * (found.unit == "ranks") + "."
-    )
-
-
-def throughput_words(found: Sizing) -> list[str]:
-    """Says where the times and the samples a second come from."""
-    costs = [cost for size in found.sizes for cost in size.costs]
-    time = found.goal if goal_named(found.goal).is_time else "the critical path"
-    time = ("the step" if has_steps(costs) else time) + " plus dense" * any(
-        c.dense_ms for c in costs
-    )
-    return [estimates(costs), f"Samples a second are ranks x batch / {time}."]
-
-
-def side_by_side_words(found: Sizing) -> str:
-    is_priced = any(cost.price_per_billion for size in found.sizes for cost in size.costs)
-    return "The devices side by side" + ", each where its samples are the cheapest" * is_priced
-
-
 def sizing(found: Sizing) -> list[Any]:
-    parts: list[Any] = []
-    for size in found.sizes:
-        parts += [size_words(found, size)]
-        parts += [table(grids.costs(found.goal, size)), ""] if size.costs else [""]
-    if len({size.device for size in found.sizes}) > 1:
-        parts += [f"{side_by_side_words(found)}:", table(grids.devices(found)), ""]
-    return [*parts, *throughput_words(found), *conditions(found.conditions)]
+    lead = [*buying.recommendation(found), *buying.basis(found), "", table(buying.clusters(found))]
+    return [
+        *lead,
+        "",
+        *buying.limits(found),
+        *conditions(found.conditions),
+        *assumed(found.assumed),
+    ]

@@ -135,19 +135,11 @@ def _with_replicas(found: Shardings, keys: list[TableKey]) -> Shardings:
 
 def _as_sharded(table: TableFacts, weight: SavedTensor, checkpoint: Checkpoint) -> TableSharding:
     """Of the types that cut a table so, it takes the one that the stock planner prefers."""
-    chunks = sorted(weight.chunks, key=lambda chunk: chunk.offsets[::-1])
-    ranks = tuple(chunk.rank for chunk in chunks if chunk.rank is not None)
-    if len(ranks) < len(chunks):
+    if any(chunk.rank is None for chunk in weight.chunks):
         raise _not_shown(checkpoint, f"which ranks held {table.full_name}")
-    by_rows, by_columns = (len({chunk.offsets[axis] for chunk in chunks}) > 1 for axis in (0, 1))
-    kinds = ["table_wise"] * (not by_columns) + [_COLUMNS, "table_column_wise"]
-    if by_rows:
-        kinds = ["row_wise"] * (len(chunks) == checkpoint.ranks) + ["table_row_wise"]
-        kinds = ["grid_shard"] if by_columns else kinds
+    kinds = weight.sharding_types(checkpoint.ranks)
     kind = next((one for one in kinds if _allows(table, one)), kinds[0])
-    sizes = tuple((chunk.sizes[0], chunk.sizes[1]) for chunk in chunks)
-    offsets = tuple((chunk.offsets[0], chunk.offsets[1]) for chunk in chunks)
-    return TableSharding(kind, "fused", ranks, sizes, offsets)
+    return replace(weight.sharding(checkpoint.ranks), sharding_type=kind)
 
 
 def _allows(table: TableFacts, kind: str) -> bool:

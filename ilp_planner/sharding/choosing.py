@@ -74,7 +74,12 @@ def _taken(inputs: JobInputs, start: Start, best: _Best, outcome: Outcome) -> Pl
         solution = Solution(result.problem, outcome.result.placements, cost_and_bound(result)[1])
         planned = finish(Solved(planned.request, planned.catalog, solution), best.search)
     record = JobRecord(
-        start.inherited, inputs.dense_source, best.costs, outcome.race, outcome.words
+        start.inherited,
+        inputs.dense_source,
+        best.costs,
+        outcome.race,
+        outcome.words,
+        outcome.measured_ms,
     )
     planned = replace(planned, result=replace(planned.result, job=record))
     return replace(planned, result=deliver(best.planner, planned))

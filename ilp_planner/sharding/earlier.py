@@ -15,6 +15,7 @@ from ilp_planner.adapter.read.tables import TableKey
 from ilp_planner.adapter.write.attached import attached_inherited
 from ilp_planner.adapter.write.saved import saved_options
 from ilp_planner.files.checkpoints import METADATA, read_checkpoint
+from ilp_planner.files.running import read_running_job
 from ilp_planner.files.saved import load_plan
 from ilp_planner.problem.diff import Shardings, shardings_of
 from ilp_planner.problem.errors import InvalidInputError
@@ -44,7 +45,7 @@ class EarlierJob:
 def read_earlier(
     previous: Any, tables: Tables, stock_plans: StockPlans, saved: EarlierJob | None
 ) -> EarlierJob:
-    """Takes a plan, a plan file, another job's folder or a checkpoint.
+    """Takes a plan, a plan file, or another job's folder, log or checkpoint.
 
     `saved` is from this job's own folder, which knows what its checkpoints do not show.
     """
@@ -54,6 +55,8 @@ def read_earlier(
     if (path / PLAN_FILE).is_file() and not (path / METADATA).exists():
         path /= PLAN_FILE
     if not path.is_dir():
+        if logged := read_running_job(path):
+            return earlier_of_plan(logged.plan_that_ran(), tables, str(path))
         return earlier_of_plan(load_plan(path), tables, str(path))
     checkpoint = read_checkpoint(path)
     shardings = shardings_in(checkpoint, tables, stock_plans)
@@ -71,8 +74,10 @@ def read_earlier(
     return EarlierJob(shardings, _as_torchrec_ran(tables, shardings, {}))
 
 
-def earlier_of_plan(plan: PlanResult | ShardingPlan, tables: Tables, source: str) -> EarlierJob:
-    old = shardings_of(plan)
+def earlier_of_plan(
+    plan: PlanResult | ShardingPlan | Shardings, tables: Tables, source: str
+) -> EarlierJob:
+    old = plan if isinstance(plan, Mapping) else shardings_of(plan)
     dims = {key: table.weight.shape[1] for key, table in tables.items()}
     keys = match_tables({key: one.shape and one.shape[1] for key, one in old.items()}, dims)
     if not keys:
@@ -97,8 +102,10 @@ def earlier_of_plan(plan: PlanResult | ShardingPlan, tables: Tables, source: str
     return EarlierJob(shardings, _as_torchrec_ran(tables, shardings, entries))
 
 
-def _entries(plan: PlanResult | ShardingPlan) -> dict[TableKey, Any]:
+def _entries(plan: PlanResult | ShardingPlan | Shardings) -> dict[TableKey, Any]:
     """Returns what holds each table's kernel settings."""
+    if isinstance(plan, Mapping):
+        return {}
     if isinstance(plan, PlanResult):
         return {(option.path, option.name): option for option in saved_options(plan, {})}
     return {(path, name): one for path, part in plan.plan.items() for name, one in part.items()}

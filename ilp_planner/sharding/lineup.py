@@ -105,6 +105,7 @@ class Outcome:
     result: PlanResult
     race: tuple[RacedPlan, ...]
     words: str
+    measured_ms: float | None = None
 
 
 def outcome_of(lineup: Lineup, timings: Sequence[Timing]) -> Outcome:
@@ -136,7 +137,7 @@ def outcome_of(lineup: Lineup, timings: Sequence[Timing]) -> Outcome:
     else:
         tie = ", a tie within the noise" if stock.measured_ms < chosen.measured_ms else ""
         words += f" Stock's: {stock.measured_ms:.4g} ms{tie}."
-    return Outcome(result, tuple(rows.values()), words)
+    return Outcome(result, tuple(rows.values()), words, chosen.measured_ms)
 
 
 def _untimed(result: PlanResult, reason: str) -> str:

@@ -46,10 +46,6 @@ def sample_workload(job: Job, model: nn.Module, tables: Tables, batches: Iterabl
 
     workload = job.on_all(read)
     pool_over_ranks(workload.scan, job)
-    if not all(
-        len(table.ids.peaks) and table.ids.peaks[0] for table in workload.scan.tables.values()
-    ):
-        raise InvalidInputError("The batches have no samples. Give some of the job's real batches.")
     return workload
 
 

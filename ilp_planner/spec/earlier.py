@@ -10,7 +10,7 @@ from ilp_planner.analysis.solving import for_steps
 from ilp_planner.costs.devices import DEVICES, Device, device_named
 from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.files.profiles import PRESETS
-from ilp_planner.files.tablelist import OPTIMIZERS
+from ilp_planner.files.tablelist import OPTIMIZERS, TableSpec
 from ilp_planner.problem.conditions import Conditions
 from ilp_planner.problem.data import Problem, Table, device_tier
 from ilp_planner.problem.goals import STEP_TIME
@@ -18,6 +18,7 @@ from ilp_planner.problem.matching import Key, full_name, match_tables
 from ilp_planner.problem.priced_for import batch_size_of, declares_sgd
 from ilp_planner.problem.rules.placement import PlacementRules
 from ilp_planner.problem.settings import Objective, SearchSpace, objective_for_model
+from ilp_planner.problem.step import Demand
 from ilp_planner.problem.traffic import NO_TRAFFIC, TableTraffic
 from ilp_planner.problem.variations import AMPLE_BYTES, dense_reserve_bytes, fixed_reserve_bytes
 from ilp_planner.spec.job import JobSpec
@@ -35,6 +36,8 @@ def with_saved_settings(spec: JobSpec, old: Problem) -> JobSpec:
         "dense_optimizer": saved.dense_optimizer or None,
         "dtype": saved.dtype or None,
         "keep_training": saved.keep_training,
+        "output_dtype": _if_halved(old, "output_bytes"),
+        "collectives_dtype": _if_halved(old, "forward_wire_bytes"),
         "profile": _profile(spec, old, device),
         "reserve": old.reserved_share,
         "rank_reserves": _rank_reserves(old, spec.ranks or ranks),
@@ -52,6 +55,11 @@ def with_saved_settings(spec: JobSpec, old: Problem) -> JobSpec:
         ascend_range=spec.ascend_range and (old.device != "npu" or "Rec SDK" in old.search_space),
         earlier=old,
     )
+
+
+def _if_halved(old: Problem, size: str) -> str | None:
+    sizes = {getattr(table.demand, size, None) for table in old.tables}
+    return "fp16" if sizes == {2} else None
 
 
 def _hardware(spec: JobSpec, old: Problem, device: Device, ranks: int) -> dict[str, Any]:
@@ -123,6 +131,36 @@ def tables_before(old: Problem, dims: Mapping[Key, int]) -> dict[Key, Table]:
     """Returns the earlier problem's table for each of the model's that it has, at any dim."""
     tables = {(table.module, table.name): table for table in old.tables}
     return {new: tables[key] for key, new in match_tables(dict.fromkeys(tables), dims).items()}
+
+
+def tables_of(old: Problem) -> list[TableSpec]:
+    """Returns a table list with the problem's tables, each kept to the kinds of option that it has.
+
+    Their optimizers and traffic come with the problem's other settings.
+    """
+
+    def spec_of(table: Table, demand: Demand) -> TableSpec:
+        features, size = max(1, demand.features), demand.batch_size
+        kinds, kernels = (
+            {getattr(one, n) for one in table.options} for n in ("sharding_type", "kernel")
+        )
+        if any("keep_training" in note for note in table.notes):  # That is a setting of its own.
+            kinds, kernels = kinds | {"data_parallel"}, kernels | {"dense"}
+        is_free = kinds >= {"table_wise", "row_wise"} and kernels >= {"fused", "dense"}
+        return TableSpec(
+            table.name,
+            table.rows,
+            table.dim,
+            pooling=(demand.ids / (demand.bags or features * size),) * features,
+            mode="sum" if demand.bags else "sequence",
+            dtype="fp32" if demand.element_bytes == 4 else "fp16",
+            sharding_types=() if is_free else tuple(sorted(kinds)),
+            kernels=() if is_free else tuple(sorted(kernels)),
+            module=table.module,
+            bags=demand.bags / features / size or 1.0,
+        )
+
+    return [spec_of(table, table.demand) for table in old.tables if table.demand]
 
 
 def optimizers_before(

@@ -7,6 +7,7 @@ from typing import Any
 from ilp_planner.costs.devices import DEVICES, Device, device_named
 from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.files.profiles import as_profile
+from ilp_planner.files.running import Reserve, RunningJob
 from ilp_planner.problem.data import Problem
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.rules.placement import PlacementRules
@@ -22,10 +23,14 @@ class JobSpec:
         hbm_bytes: One size for all ranks, or one for each.
         bandwidths: In bytes a second, under their names in `BANDWIDTHS`.
         reserve, rank_reserves: The share of HBM kept from the tables, and more bytes by rank.
-        profile: A file, a preset, or `auto`.
+        profile: A file, a preset, `auto` or `none`.
         distinct_shares: By a table's name, or under "" for all that have none.
         goal_changes: The fields of `Objective` that were given.
         earlier: The problem of the `previous` plan, if its settings are kept.
+        poolings: Like `distinct_shares`. They replace the tables' own.
+        running: The job whose log or checkpoint gives the tables.
+        before: The job whose log or checkpoint is `previous`, if its settings are kept.
+        logged_reserve: Either job's, unless `--reserve` replaces it.
     """
 
     ranks: int | None = None
@@ -46,6 +51,10 @@ class JobSpec:
     dtype: str | None = None
     distinct_shares: Mapping[str, float] = field(default_factory=dict)
     index_dedup: bool = False
+    poolings: Mapping[str, float] = field(default_factory=dict)
+    mean_pooling: bool = False
+    output_dtype: str | None = None
+    collectives_dtype: str | None = None
 
     rules: PlacementRules = field(default_factory=PlacementRules)
     space: SearchSpace = field(default_factory=SearchSpace)
@@ -53,6 +62,9 @@ class JobSpec:
     previous: str | None = None
     keep_checkpoints: bool = True
     earlier: Problem | None = None
+    running: RunningJob | None = None
+    before: RunningJob | None = None
+    logged_reserve: Reserve | None = None
 
     goal_changes: Mapping[str, Any] = field(default_factory=dict)
     solver: SolverOptions = field(default_factory=SolverOptions)
@@ -83,6 +95,8 @@ def check_cluster(spec: JobSpec) -> None:
 
 
 def profile_of(spec: JobSpec) -> MachineProfile | None:
+    if spec.profile == "none":
+        return None
     if spec.profile != "auto":
         return as_profile(spec.profile)
     if spec.preset.profile is None:

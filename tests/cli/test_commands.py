@@ -184,7 +184,9 @@ def test_a_line_break_in_a_name_starts_no_line_of_its_own(tmp_path):
     for arguments in runs:
         output = run(*arguments).output
         assert "a\\nThe" in output
-        assert not [s for s in output.splitlines() if s.strip().startswith(("The plan", "Forged"))]
+        assert not [
+            s for s in output.splitlines() if s.strip().startswith(("The plan is", "Forged"))
+        ]
 
 
 def test_no_output_replaces_an_input_but_a_plan_may_replace_the_previous_one(tmp_path, monkeypatch):

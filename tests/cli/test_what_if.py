@@ -9,7 +9,6 @@ from torchrec import KeyedJaggedTensor
 
 from ilp_planner import Goals, Setup, load_problem, size_cluster, verify_tables
 from ilp_planner.files.tablelist import TableSpec
-from ilp_planner.report import grids
 from tests.cli.test_commands import data_of, run
 from tests.support.models import GIB, Model, bag, cluster, only, planner, sharders
 from tests.support.samples import PLAN, TABLES
@@ -166,8 +165,7 @@ def test_devices_are_ranked_by_price_and_one_that_is_too_small_does_not_end_the_
     with pytest.warns(UserWarning, match="^l4: "):
         found = size_cluster([TableSpec("a", 10**6, 16, pooling=(1500.0,))], setup, prices=prices)
     assert [size.fits for size in found.sizes[::2]] == [False, True, True]
-    cheapest = min(found.sizes[4].costs, key=lambda cost: cost.price_per_billion)
-    assert grids.devices(found).rows[0][:3] == ("h100", "no", cheapest.name)
+    assert [one.device for one in found.recommended] == ["h100", "a100-80gb"]
 
 
 class Wide(Model):

@@ -67,7 +67,7 @@ def test_a_profile_makes_step_time_the_goal_and_leaves_torchrecs_figures_alone()
         plain.result.max_rank_ms,
         plain.result.critical_path_ms,
     )
-    assert plain.result.step_ms is None and "no profile" in repr(plain.result)
+    assert plain.result.step_ms is None and "TorchRec's estimate" in repr(plain.result)
 
 
 def test_only_a_goal_that_the_user_did_not_name_gives_way():

@@ -8,10 +8,15 @@ import pytest
 from ilp_planner import Problem, SolverOptions, save_report, solve
 
 HOSTILE = '</td><script>document.title="hacked"</script>$\\x$'
-CLICK = """<script>
+ON_A_PHONE = """<script>
+document.documentElement.style.width = "375px";
 document.querySelectorAll("#tables th")[9].click();
-const rows = [...document.querySelectorAll("#tables tbody tr")];
-document.title += "|" + rows.map(row => row.cells[9].dataset.n);
+const filter = document.getElementById("filter");
+filter.value = "T199";
+filter.dispatchEvent(new Event("input"));
+const shown = [...document.querySelectorAll("#tables tbody tr")].filter(row => row.offsetHeight);
+document.title += "|" + shown.map(row => row.cells[0].textContent);
+document.title += "|" + (document.body.scrollWidth <= 375);
 </script>"""
 
 
@@ -33,18 +38,25 @@ def test_a_result_renders_in_a_notebook(result):
     assert "lower bound 11.000 ms" in result._repr_html_()
 
 
-def test_the_report_stays_small_at_full_size(tmp_path):
-    problem = Problem.from_arrays([[1 + i % 7] for i in range(2500)], [[1]] * 2500, [9] * 1024)
-    save_report(solve(problem, solver=SolverOptions(gap=0.5)), tmp_path / "report.html")
-    assert (tmp_path / "report.html").stat().st_size < 2 * 2**20
+@pytest.fixture(scope="module")
+def large_page(tmp_path_factory):
+    names = [HOSTILE + "x" * 200, *(f"t{n}" for n in range(1, 2500))]
+    costs = [[10**4 - n] for n in range(2500)]
+    problem = Problem.from_arrays(costs, [[1]] * 2500, [9] * 1024, names=names)
+    page = tmp_path_factory.mktemp("report") / "report.html"
+    save_report(solve(problem, solver=SolverOptions(gap=0.5)), page)
+    return page
+
+
+def test_the_report_stays_small_at_full_size(large_page):
+    assert large_page.stat().st_size < 2 * 2**20
 
 
 @pytest.mark.skipif(
     not shutil.which("chromium") and not os.environ.get("CI"), reason="needs Chromium"
 )
-def test_in_a_browser_the_list_sorts_by_number_and_no_name_runs(result, tmp_path):
-    save_report(result, page := tmp_path / "report.html")
-    page.write_text(page.read_text() + CLICK)
+def test_in_a_browser_the_page_fits_a_phone_sorts_filters_and_runs_no_name(large_page, tmp_path):
+    (page := tmp_path / "report.html").write_text(large_page.read_text() + ON_A_PHONE)
     quiet = ("gpu", "quic", "background-networking", "component-update", "sync")
     flags = ["--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
     flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
@@ -56,4 +68,5 @@ def test_in_a_browser_the_list_sorts_by_number_and_no_name_runs(result, tmp_path
         page.as_uri(),
     ]
     dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "<title>Plan for 3 tables on 2 ranks: optimal|2.0,9.0,10.0</title>" in dom
+    shown = ",".join(f"t{n}" for n in (*range(1999, 1989, -1), 199))
+    assert f"<title>Plan for 2,500 tables on 1,024 ranks|{shown}|true</title>" in dom

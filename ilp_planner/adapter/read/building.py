@@ -1,11 +1,12 @@
 """Builds TorchRec's objects from plain descriptions, for planning without a model or a cluster."""
 
+import copy
 import math
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -20,7 +21,12 @@ from torchrec import (
 )
 from torchrec.distributed.planner import constants
 from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
-from torchrec.distributed.planner.types import CustomTopologyData, ParameterConstraints, Topology
+from torchrec.distributed.planner.types import (
+    CustomTopologyData,
+    ParameterConstraints,
+    Storage,
+    Topology,
+)
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import CacheParams
 
@@ -30,6 +36,7 @@ from ilp_planner.adapter.read.optimizers import optimizer_state
 from ilp_planner.adapter.read.reserved import TracedStep
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
 from ilp_planner.costs.devices import Device
+from ilp_planner.files.running import Reserve
 from ilp_planner.files.tablelist import TableSpec
 from ilp_planner.problem.data import device_tier
 from ilp_planner.problem.errors import InvalidInputError
@@ -68,9 +75,10 @@ def declare_missing_optimizers(
 
 
 def build_model(tables: Iterable[TableSpec]) -> tuple[nn.Module, dict[str, ParameterConstraints]]:
-    """Builds the collections on the meta device, with the pooled tables under the path `ebc`.
+    """Builds the collections on the meta device, each at its tables' `module` or a usual path.
 
-    An EmbeddingCollection has one dim. The first is under `ec`, and others under such as `ec_64`.
+    Pooled tables are under `ebc`. An EmbeddingCollection has one dim: the first is under `ec`, and
+    others under such as `ec_64`.
     """
     tables, taken = list(tables), nn.ModuleDict()
     for table in tables:
@@ -79,28 +87,53 @@ def build_model(tables: Iterable[TableSpec]) -> tuple[nn.Module, dict[str, Param
                 f"{table.place.capitalize()}, column 'name': PyTorch keeps {table.name!r} for "
                 "itself, so TorchRec cannot have a table of that name. Rename it."
             )
-    first_dim = next((table.dim for table in tables if table.mode == "sequence"), 0)
-    configs = defaultdict(list)
-    for table in tables:
-        path = "ec" if table.dim == first_dim else f"ec_{table.dim}"
-        configs[path if table.mode == "sequence" else "ebc"].append(_config(table))
-    model, weights, constraints = nn.ModuleDict(), dict[str, nn.Parameter](), {}
-    for path, some in configs.items():
-        kind = EmbeddingBagCollection if path == "ebc" else EmbeddingCollection
-        model[path] = kind(some, device=torch.device("meta"))
-        weights |= dict(zip((one.name for one in some), model[path].parameters(), strict=True))
-    for table in tables:
-        if table.optimizer:
-            declare_optimizer(weights[table.name], table.optimizer)
-        factor = table.cache_load_factor
-        constraints[table.name] = ParameterConstraints(
-            sharding_types=list(table.sharding_types) or None,
-            compute_kernels=list(table.kernels) or None,
-            min_partition=table.min_partition,
-            pooling_factors=list(table.pooling),
-            cache_params=factor and CacheParams(load_factor=factor),
-        )
+    model, constraints = nn.ModuleDict(), {}
+    names = Counter(table.name for table in tables)
+    for path, some in _by_collection(tables).items():
+        configs, meta = list(map(_config, some)), torch.device("meta")
+        if some[0].mode == "sequence":
+            collection = EmbeddingCollection(configs, device=meta)
+        else:
+            collection = EmbeddingBagCollection(configs, any(t.is_weighted for t in some), meta)
+        place_module(model, path, collection)
+        for table, weight in zip(some, collection.parameters(), strict=True):
+            if table.optimizer:
+                declare_optimizer(weight, table.optimizer)
+            key = table.name if names[table.name] == 1 else f"{path}.{table.name}"
+            constraints[key] = _constraint(table)
     return model, constraints
+
+
+def _by_collection(tables: Iterable[TableSpec]) -> dict[str, list[TableSpec]]:
+    first_dims: dict[str, int] = {}
+    found = defaultdict(list)
+    for table in tables:
+        dim = table.dim if table.mode == "sequence" else 0
+        path = table.module or ("ec" if dim else "ebc")
+        found[path if first_dims.setdefault(path, dim) == dim else f"{path}_{dim}"].append(table)
+    return found
+
+
+def place_module(root: nn.Module, path: str, module: nn.Module) -> None:
+    """Adds it at the path, below empty modules where the root has none there."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        root = cast(nn.Module, root._modules.setdefault(parent, nn.Module()))
+    root._modules[name] = module
+
+
+def _constraint(table: TableSpec) -> ParameterConstraints:
+    factor, features = table.cache_load_factor, len(table.pooling)
+    return ParameterConstraints(
+        sharding_types=list(table.sharding_types) or None,
+        compute_kernels=list(table.kernels) or None,
+        min_partition=table.min_partition,
+        pooling_factors=list(table.pooling),
+        num_poolings=None if table.bags == 1 else [table.bags] * features,
+        batch_sizes=[table.batch_size] * features if table.batch_size else None,
+        is_weighted=table.is_weighted,
+        cache_params=factor and CacheParams(load_factor=factor),
+    )
 
 
 def _config(table: TableSpec) -> Any:
@@ -156,6 +189,28 @@ class _DefaultWithMore(HeuristicalStorageReservation):
         for device in reserved.devices:
             more = size - own + self._by_rank.get(device.rank, 0)
             setattr(device.storage, tier, getattr(device.storage, tier) - more)
+        return reserved
+
+
+class AsLogged(compat.Reservation):
+    """Reserves a share, more on some ranks, and a log's bytes for the dense model and the ids."""
+
+    def __init__(self, share: float, logged: Reserve | None, by_rank: Mapping[int, int]) -> None:
+        super().__init__(share)
+        self._share, self._logged, self._by_rank = share, logged or Reserve(share, 0, 0, 1), by_rank
+
+    def reserve(self, topology: Topology, batch_size: int, *_: Any, **__: Any) -> Topology:
+        tier, logged, reserved = (
+            device_tier(topology.compute_device),
+            self._logged,
+            copy.deepcopy(topology),
+        )
+        sizes = logged.dense_bytes, logged.id_bytes * batch_size // logged.batch_size
+        for device in reserved.devices:
+            usable = int((1 - self._share * (tier == "hbm")) * getattr(device.storage, tier))
+            setattr(device.storage, tier, usable - sum(sizes) - self._by_rank.get(device.rank, 0))
+        parts = (Storage(**{"hbm": 0, "ddr": 0, tier: size}) for size in sizes)
+        compat.record_reservation(self, reserved, *parts)
         return reserved
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
@@ -24,6 +24,7 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
 )
 
 from ilp_planner.adapter import compat
+from ilp_planner.adapter.read.building import place_module
 from ilp_planner.problem.data import Problem, Table
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.step import Demand
@@ -109,9 +110,5 @@ def stand_in_model(problem: Problem) -> nn.Module:
         tables = list(map(with_own_features, saved))
         if not path:
             return stand_in_collection(tables)
-        *parents, name = path.split(".")
-        holder = root
-        for parent in parents:
-            holder = cast(nn.Module, holder._modules.setdefault(parent, nn.Module()))
-        holder._modules[name] = stand_in_collection(tables)
+        place_module(root, path, stand_in_collection(tables))
     return root

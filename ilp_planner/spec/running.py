@@ -1,0 +1,54 @@
+"""Carries a running job's settings over to a call, wherever no flag replaces them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ilp_planner.costs.devices import device_named
+from ilp_planner.files.running import RunningJob
+from ilp_planner.spec.job import JobSpec
+
+WHAT_NO_LOG_SHOWS = (
+    "A log or a checkpoint shows neither dedup nor the outputs' dtype, so this count may be above "
+    "the job's own. Give --index-dedup with --distinct-share, and --output-dtype fp16, if it has "
+    "them. --reserve replaces all that a log reserves."
+)
+
+
+_AS_TORCHREC = "collectives of each table's dtype, as TorchRec estimates (--collectives-dtype fp32)"
+
+
+def with_running_job(spec: JobSpec, job: RunningJob) -> JobSpec:
+    """A named device replaces the job's memory, and `--reserve` all that it set aside."""
+    kept: dict[str, Any] = {
+        "ranks": job.ranks,
+        "ranks_per_host": job.ranks_per_host,
+        "batch_size": job.batch_size,
+        "ddr_bytes": job.ddr_bytes,
+        "device": device_named("cpu") if job.hbm_bytes == 0 and not spec.hbm_bytes else None,
+        "hbm_bytes": (job.hbm_bytes,) if job.hbm_bytes and not spec.preset.hbm_bytes else (),
+    }
+    if spec.reserve is None and job.reserve:
+        kept |= {"reserve": job.reserve.share, "logged_reserve": job.reserve}
+    unset = {name: value for name, value in kept.items() if getattr(spec, name) in (None, ())}
+    return replace(spec, **unset, running=job)
+
+
+def assumed_of_running_job(spec: JobSpec) -> Iterator[str]:
+    """Lists what the job's log or checkpoint lacks, and no flag has supplied."""
+    if (job := spec.running) is None:
+        return
+    flags = {
+        **vars(spec),
+        "pooling": spec.poolings.keys() >= {""} or len(spec.poolings) >= len(job.tables),
+    }
+    yield from (words for flag, words in job.doubts if not flags.get(flag))
+    modes = {table.mode for table in job.tables}
+    yield from ["SUM pooling (--mean-pooling)"] * ("sum" in modes and not spec.mean_pooling)
+    yield from ["no dedup (--index-dedup)"] * ("sequence" in modes and not spec.index_dedup)
+    yield from ["--output-dtype fp32"] * (not spec.output_dtype)
+    if not spec.collectives_dtype:
+        is_half = {spec.dtype or table.dtype for table in job.tables} != {
+            "fp32"
+        } and not spec.profile
+        yield _AS_TORCHREC if is_half else "--collectives-dtype fp32"
