@@ -68,7 +68,7 @@ class Goal(ABC):
     def format(self, value: float) -> str:
         if not self.is_time:
             return format_bytes(value)
-        return format_ms(value) if 0 < value < 1 else f"{value:.3f} ms"
+        return format_ms(value) if 0 < value < 0.1 else f"{value:.3f} ms"
 
 
 def _synchronisation(runs: "RunColumns") -> list[Term]:
