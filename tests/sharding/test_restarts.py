@@ -1,5 +1,6 @@
 """A job goes on from its folder, or from another job's plan or checkpoint."""
 
+import logging
 import random
 import warnings
 from dataclasses import replace
@@ -92,10 +93,12 @@ def test_a_restart_reuses_the_plan_and_on_other_ranks_goes_on_as_the_unsharded_m
     assert len(load_plan(folder / "plan.replaced-1.json").problem.ranks) == 2
 
 
-def test_a_job_goes_on_from_stocks_checkpoint_and_then_from_its_own(tmp_path):
+def test_a_job_goes_on_from_stocks_checkpoint_and_then_from_its_own(tmp_path, caplog):
     """Stock's replica stays with the dense optimizer, and the halves keep their row-wise state."""
     setting, old, folder = Setting(sequences={"s": 30, "t": 40}), tmp_path / "old", tmp_path / "job"
-    plan = stock_plan(setting, MIXED | {"c": "halves", "s": "row_wise", "t": "table_wise"})
+    with caplog.at_level(logging.INFO, "torchrec.distributed.planner.stats"):
+        plan = stock_plan(setting, MIXED | {"c": "halves", "s": "row_wise", "t": "table_wise"})
+    (tmp_path / "job.log").write_text(caplog.text)
     expected = saved_by_torchrec(setting, plan, old)
     own = tmp_path / "own"
     assert_close(resumed(setting, old, then_save=own, previous=old, folder=folder), expected)
@@ -106,6 +109,7 @@ def test_a_job_goes_on_from_stocks_checkpoint_and_then_from_its_own(tmp_path):
         {"previous": own, "folder": folder},
         {"previous": folder},
         {"previous": plan},
+        {"previous": tmp_path / "job.log"},
     ):
         assert_close(resumed(setting, own, **arguments), expected)
     with pytest.raises(AssertionError, match=r"only its plan\.json shows"):
