@@ -93,7 +93,7 @@ def against(ours: Rating, other: Rating, other_name: str) -> str:
         words = (
             f"{theirs / own:.2f} times as fast as"
             if own < theirs
-            else f"{own / theirs - 1:.0%} slower than"
+            else f"{own / theirs:.2f} times as slow as"
         )
     alike = "at the same settings " * (other_name == RUNS_NOW)
     caveat = "" if other.valid else ", and is not valid by our count"

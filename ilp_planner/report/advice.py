@@ -37,11 +37,13 @@ def advice_of(found: Explanation) -> list[tuple[str, list[str]]]:
 
 
 def closing(found: Explanation) -> list[str]:
-    if found.advice or found.table:
-        return list(found.untried)
-    words = f"gains over {NOTABLE_GAIN:.0%}" if found.trials[0].valid else "makes it fit"
-    way_out = " `ilp-planner plan` names the conflict, and its fixes." * (not found.trials[0].valid)
-    return [f"Nothing that was tried {words}.{way_out}", *found.untried]
+    lines, is_valid = [], found.trials[0].valid
+    if not (found.advice or found.table):
+        words = f"gains over {NOTABLE_GAIN:.0%}" if is_valid else "makes it fit"
+        lines.append(f"Nothing that was tried {words}.")
+    if not (is_valid or found.table or any(one.name == OUR_PLAN for one in found.advice)):
+        lines.append("`ilp-planner plan` names the conflict, and fixes such as more ranks or DDR.")
+    return [*lines, *found.untried]
 
 
 def _cost(rating: Rating) -> str:
