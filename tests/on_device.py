@@ -100,7 +100,8 @@ def check_shard_model(seconds):
     """A first start races, and a restart loads its checkpoint. A wrong number ends the job."""
     setting, folder = jobs.Setting(sequences={"s": 30, "t": 40}, frozen=("e",)), from_first(mkdtemp)
     kinds = {"a": "row_wise", "b": "data_parallel", "c": "table_wise", "d": "data_parallel"}
-    kinds |= {"s": "data_parallel"}
+    if dist.get_backend() == "nccl":  # No plan for a CPU replicates a sequence table.
+        kinds["s"] = "data_parallel"
     model, unsharded = (
         setting.sharded(kinds, folder=folder, seconds=seconds),
         jobs.Unsharded(setting),
