@@ -7,7 +7,7 @@ from functools import partial
 from ilp_planner.analysis.parameters import TUNING
 from ilp_planner.analysis.what_if import Answer, what_if
 from ilp_planner.describe.answer import NOTABLE_GAIN
-from ilp_planner.problem.data import Option, Problem, Table, device_tier
+from ilp_planner.problem.data import Option, Problem, Table, choices_of, device_tier
 from ilp_planner.problem.diff import Move, diff_plans
 from ilp_planner.problem.rating import Rating, result_of
 from ilp_planner.problem.result import PlanResult
@@ -80,11 +80,14 @@ def _keeps_state(table: Table, old: Option, new: Option) -> bool:
     return not has_row_state or old.runs[0].columns == new.runs[0].columns
 
 
+def _options_of(rating: Rating) -> dict[str, Option]:
+    chosen = choices_of(rating.subject.problem, rating.subject.plan) if rating.subject else ()
+    return {table.full_name: option for table, option, _ in chosen}
+
+
 def lost_state(now: Rating, after: PlanResult) -> tuple[str, ...]:
     """Names the tables whose optimizer state under the first plan does not load under the other."""
-    if now.subject is None:
-        return ()
-    old = {table.full_name: option for table, option, _ in result_of(now).choices()}
+    old = _options_of(now)
     return tuple(
         table.full_name
         for table, option, _ in after.choices()
@@ -101,7 +104,7 @@ def our_plan(now: Rating, best: Answer, stop: StoppingRule) -> Advice | None:
         return None
     lost, keeping = lost_state(now, ours), None
     if lost:
-        old = {table.full_name: option for table, option, _ in result_of(now).choices()}
+        old = _options_of(now)
         kept = with_options(
             ours.problem, lambda t, option: _keeps_state(t, old[t.full_name], option)
         )

@@ -17,10 +17,11 @@ from ilp_planner.problem.data import (
     Problem,
     device_tier,
     is_offloaded,
+    offloads,
 )
 from ilp_planner.problem.goals import PEAK_HBM, goal_named
 from ilp_planner.problem.priced_for import batch_size_of
-from ilp_planner.problem.rating import Outcome, Rating, result_of
+from ilp_planner.problem.rating import Outcome, Rating
 from ilp_planner.problem.result import cost_and_bound, relative_gap
 from ilp_planner.problem.settings import SolverOptions
 from ilp_planner.problem.variations import (
@@ -283,6 +284,6 @@ def _with_throughput(rating: Rating, candidate: Candidate) -> SizeRating:
         dense_ms=dense_ms,
         recomputed=candidate.recomputed,
         samples_per_second=rate,
-        offloads=bool(rating.subject)
-        and any(is_offloaded(option) for _, option, _ in result_of(rating).choices()),
+        offloads=rating.subject is not None
+        and offloads(rating.subject.problem, rating.subject.plan),
     )

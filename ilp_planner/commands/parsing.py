@@ -42,7 +42,7 @@ def parse_flags(setup: Setup, goals: Goals) -> JobSpec:
         check_size(0, setup.ranks)
     for name in ("ranks_per_host", "batch_size"):
         if getattr(setup, name) is not None:
-            require_whole(_flag(name), getattr(setup, name), 1, 2**31)
+            require_whole(flag_of(name), getattr(setup, name), 1, 2**31)
     require_timeout(goals.timeout)
     rates = {name: getattr(setup, f"{name}_bandwidth") for name in BANDWIDTHS}
     rules = {kind.name: _rule_value(kind, getattr(setup, kind.name)) for kind in RULES}
@@ -55,7 +55,7 @@ def parse_flags(setup: Setup, goals: Goals) -> JobSpec:
         ddr_bytes=None if setup.ddr is None else parse_size(setup.ddr, "--ddr"),
         ssd_bytes=None if setup.ssd is None else parse_size(setup.ssd, "--ssd"),
         bandwidths={
-            n: parse_rate(text, _flag(f"{n}_bandwidth")) for n, text in rates.items() if text
+            n: parse_rate(text, flag_of(f"{n}_bandwidth")) for n, text in rates.items() if text
         },
         reserve=None if setup.reserve is None else parse_share(setup.reserve, "--reserve"),
         rank_reserves=_rank_reserves(setup.reserve_rank or ()),
@@ -82,7 +82,7 @@ def parse_flags(setup: Setup, goals: Goals) -> JobSpec:
     )
 
 
-def _flag(field: str) -> str:
+def flag_of(field: str) -> str:
     return f"--{field.replace('_', '-')}"
 
 
@@ -175,7 +175,7 @@ def _limit(text: str) -> tuple[str, float]:
 
 def _rule_value(kind: type[Rule], given: Any) -> Any:
     if issubclass(kind, RanksRule):
-        return _ranks_by_table(_flag(kind.name), given or ())
+        return _ranks_by_table(flag_of(kind.name), given or ())
     return [_items([group]) for group in given or ()] if issubclass(kind, GroupRule) else given
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ilp_planner.commands.parsing import read_flags
+from ilp_planner.commands.parsing import flag_of, read_flags
 from ilp_planner.commands.settings import Goals, Setup
 from ilp_planner.commands.workload import load_workload, reporting_any_failure
 from ilp_planner.describe.answer import RUNS_NOW
@@ -63,7 +63,7 @@ def refuse_flags(setup: Setup, path: object, but: tuple[str, ...]) -> None:
     """A saved plan has all of its settings, so these flags would be ignored."""
     usual = vars(Setup())
     if given := [n for n, value in vars(setup).items() if n not in but and value != usual[n]]:
-        flags = format_list(f"--{name.replace('_', '-')}" for name in given)
+        flags = format_list(map(flag_of, given))
         raise InvalidInputError(
             f"{path} is a saved plan, which has its own settings. Here {flags} can go only with a "
             "log or a checkpoint. To change a saved plan's, run `plan` with --previous."

@@ -14,7 +14,7 @@ from ilp_planner.planning.checking import check_plan
 from ilp_planner.planning.groups import best_smaller_group
 from ilp_planner.planning.pricing import full_catalog, problem_of
 from ilp_planner.planning.request import Request
-from ilp_planner.problem.data import Problem, device_tier, is_offloaded
+from ilp_planner.problem.data import Problem, device_tier, offloads
 from ilp_planner.problem.diff import shardings_of
 from ilp_planner.problem.errors import PlanningError
 from ilp_planner.problem.result import PlanResult
@@ -114,7 +114,9 @@ def _with_half_weights(request: Request, is_plain: bool) -> Request:
 def _priced_again(
     change: Change, changed: Callable[[], Request], best: PlanResult | None, stop: StoppingRule
 ) -> Iterator[tuple[Change, Answer]]:
-    if stop.deadline.has_passed() or (change is _CACHE_SIZES and best and not _offloads(best)):
+    if stop.deadline.has_passed() or (
+        change is _CACHE_SIZES and best and not offloads(best.problem, best.placements)
+    ):
         return
     request = changed()
     try:
@@ -128,10 +130,6 @@ def _priced_again(
         change,
         what_if(problem, stop, change.name, starts.valid_plans if starts and is_start else ()),
     )
-
-
-def _offloads(result: PlanResult) -> bool:
-    return any(is_offloaded(option) for _, option, _ in result.choices())
 
 
 def _in_groups(

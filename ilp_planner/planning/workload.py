@@ -118,6 +118,8 @@ def build_workload(parts: Mapping[str, Any], spec: JobSpec, **settings: Any) -> 
         reservation = building.AsLogged(reserve, spec.logged_reserve, spec.rank_reserves)
     # The plan that runs may stay as it is. Only `--previous` asks that its checkpoints load.
     previous = spec.previous or (spec.running.shardings if spec.running else None)
+    if spec.before:  # It has been read already, and a log may be large.
+        previous = spec.before.plan_that_ran()
     request = Request(
         module=parts["module"],
         sharders=sharders,

@@ -437,6 +437,10 @@ def is_offloaded(option: Option) -> bool:
     return "uvm" in option.kernel or option.kernel == "key_value"
 
 
+def offloads(problem: Problem, plan: Plan) -> bool:
+    return any(is_offloaded(option) for _, option, _ in choices_of(problem, plan))
+
+
 def shard_ms(run: Run) -> float:
     """Returns one shard's time as TorchRec totals it, which leaves out distributing the ids."""
     return sum(run.times[:5])

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ilp_planner.problem.data import Plan, Problem, Run, choices_of, device_tier, shard_ms
+from ilp_planner.problem.data import Option, Plan, Problem, Run, choices_of, device_tier, shard_ms
 from ilp_planner.problem.loads import bytes_by_purpose
 
 MOST_NAMED = 5
@@ -39,7 +39,7 @@ class FullestRank:
         return self.used_bytes / max(1, self.device_bytes)
 
 
-def shard_time(run: Run) -> float:
+def _shard_time(run: Run) -> float:
     """It is the profile's, if there is one."""
     if (step := run.step) is None:
         return shard_ms(run)
@@ -50,11 +50,13 @@ def shard_time(run: Run) -> float:
     return lookups + within + step.fwd_across_ms + step.bwd_across_ms
 
 
+def option_time(option: Option) -> float:
+    """Returns that of all its shards together."""
+    return sum(run.count * _shard_time(run) for run in option.runs)
+
+
 def costliest_tables(problem: Problem, plan: Plan) -> tuple[TableCost, ...]:
-    times = [
-        (sum(run.count * shard_time(run) for run in option.runs), table, option)
-        for table, option, _ in choices_of(problem, plan)
-    ]
+    times = [(option_time(option), table, option) for table, option, _ in choices_of(problem, plan)]
     total = sum(ms for ms, _, _ in times)
     return tuple(
         TableCost(table.full_name, option.sharding_type, option.kernel, ms / total)

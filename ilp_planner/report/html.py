@@ -22,7 +22,7 @@ from ilp_planner.files.text import PathLike, write_atomically
 from ilp_planner.problem.data import device_tier
 from ilp_planner.problem.diff import Move, diff_plans
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.hot_spots import shard_time
+from ilp_planner.problem.hot_spots import option_time
 from ilp_planner.problem.loads import bytes_by_purpose
 from ilp_planner.problem.rating import GroupRating, Rating, rate_result, result_of
 from ilp_planner.problem.result import PlanResult
@@ -148,7 +148,7 @@ def _limits(result: PlanResult) -> list[str]:
 
 def _tables(result: PlanResult) -> list[dict[str, Any]]:
     chosen = sorted(result.choices(), key=lambda choice: -choice[0].weight_bytes)
-    times = [sum(run.count * shard_time(run) for run in option.runs) for _, option, _ in chosen]
+    times = [option_time(option) for _, option, _ in chosen]
     total = sum(times) or 1
     return [
         {
