@@ -17,6 +17,14 @@ filter.dispatchEvent(new Event("input"));
 const shown = [...document.querySelectorAll("#tables tbody tr")].filter(row => row.offsetHeight);
 document.title += "|" + shown.map(row => row.cells[0].textContent);
 document.title += "|" + (document.body.scrollWidth <= 375);
+const print = [...document.styleSheets[0].cssRules].find(rule => rule.conditionText === "print");
+print.media.mediaText = "all";
+document.documentElement.style.width = "680px";
+filter.value = "";
+filter.dispatchEvent(new Event("input"));
+const list = document.getElementById("scroll");
+const isWhole = list.scrollHeight <= list.clientHeight && document.body.scrollWidth <= 680;
+document.title += "|prints whole " + isWhole;
 </script>"""
 
 
@@ -69,4 +77,6 @@ def test_in_a_browser_the_page_fits_a_phone_sorts_filters_and_runs_no_name(large
     ]
     dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     shown = ",".join(f"t{n}" for n in (*range(1999, 1989, -1), 199))
-    assert f"<title>Plan for 2,500 tables on 1,024 ranks|{shown}|true</title>" in dom
+    assert (
+        f"<title>Plan for 2,500 tables on 1,024 ranks|{shown}|true|prints whole true</title>" in dom
+    )
