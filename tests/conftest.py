@@ -1,7 +1,14 @@
+import gc
+
 import pytest
 
 from ilp_planner.solver import stopping
 from tests.support.stopping import no_deadline
+
+
+def pytest_collection_finish():
+    """Spares each garbage collection from walking all that torch's import made."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

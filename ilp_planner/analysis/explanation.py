@@ -1,5 +1,6 @@
 """Says what to change, what limits a plan, or what a table's other options would cost."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -82,12 +83,7 @@ def explain_rating(
         )
         trials.append(found.rating)
         if name.startswith("no "):
-            rule = name.removeprefix("no ")
-            change = Change(
-                f"lifting the {rule}",
-                "leave its flag out",
-                "leave it out of the planner's arguments",
-            )
+            change = _lifting(name.removeprefix("no "))
             advice.append(advice_on(change, found, now, best))
         elif name == "unlimited HBM" and advice_on(Change(name, "", ""), found, now, best):
             advice.append(more_hbm(problem, best, now, next(shares)))
@@ -106,6 +102,13 @@ def explain_rating(
     return Explanation(
         problem.objective.minimize, None, tuple(findings), (now, *trials), words, kept
     )
+
+
+def _lifting(rule: str) -> Change:
+    """A rule's words start with the name of its setting."""
+    setting = re.split("[ =]", rule)[0]
+    flag = f"without this --{setting.replace('_', '-')}" if setting != "budget" else ""
+    return Change(f"lifting the {rule}", flag, f"the planner's arguments without this {setting}")
 
 
 def _ours_beside(now: Rating, ours: Rating) -> str:

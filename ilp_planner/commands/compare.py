@@ -75,7 +75,8 @@ def _compare_with_job(
     plans = {}
     for path, own in zip(paths, jobs, strict=True):
         if own:
-            ranks, plans[str(path)] = own.ranks, own.plan_that_ran()
+            told = read_flags(setup, DEFAULT_GOALS, own).running or own
+            ranks, plans[str(path)] = own.ranks, told.plan_that_ran()
         else:
             saved = load_plan(path)
             ranks, plans[str(path)] = len(saved.problem.ranks), shardings_of(saved)

@@ -10,7 +10,7 @@ from ilp_planner.costs.devices import device_named
 from ilp_planner.files.numbers import parse_number, parse_rate, parse_share, parse_size, parse_sizes
 from ilp_planner.files.running import RunningJob, read_running_job
 from ilp_planner.files.saved import load_plan
-from ilp_planner.files.tablelist import DTYPES, OPTIMIZERS, canonical
+from ilp_planner.files.tablelist import DTYPES, KERNELS, OPTIMIZERS, SHARDING_TYPES, canonical
 from ilp_planner.problem.conditions import BANDWIDTHS
 from ilp_planner.problem.data import MAX_RANKS, check_size
 from ilp_planner.problem.errors import InvalidInputError
@@ -30,11 +30,18 @@ def read_flags(setup: Setup, goals: Goals, running: RunningJob | None = None) ->
     That comes from the `running` job whose tables are planned, or else from `--previous`.
     """
     spec = parse_flags(setup, goals)
-    if not running and setup.previous and setup.keep_settings:
-        if (before := read_running_job(setup.previous)) is None:
-            return with_saved_settings(spec, load_plan(setup.previous).problem)
-        return replace(with_running_job(spec, before), running=None, before=before)
-    return with_running_job(spec, running) if running else spec
+    if running:
+        return with_running_job(spec, running)
+    is_kept = setup.previous and setup.keep_settings
+    if is_kept and (before := read_running_job(setup.previous)):
+        spec = with_running_job(spec, before)
+        return replace(spec, running=None, before=spec.running)
+    if spec.runs_as:
+        raise InvalidInputError(
+            "--runs-as says how a checkpoint's tables were sharded, and no checkpoint is read. To "
+            "limit a table's sharding, use the table list's sharding_types and kernels."
+        )
+    return with_saved_settings(spec, load_plan(str(setup.previous)).problem) if is_kept else spec
 
 
 def parse_flags(setup: Setup, goals: Goals) -> JobSpec:
@@ -74,6 +81,8 @@ def parse_flags(setup: Setup, goals: Goals) -> JobSpec:
         rules=PlacementRules(**rules, pool_ddr=setup.pool_ddr),
         space=SearchSpace(setup.cache_sizes, setup.column_widths),
         keep_training=setup.keep_training,
+        keep_constraints=setup.keep_constraints,
+        runs_as=tuple(map(_runs_as, setup.runs_as or ())),
         previous=setup.previous,
         keep_checkpoints=setup.keep_checkpoints,
         goal_changes=_goal_changes(goals),
@@ -120,6 +129,13 @@ def _poolings(texts: Iterable[str]) -> dict[str, float]:
                 f"--pooling {text!r}: {ids!r} {error}. Write item=20."
             ) from None
     return agreeing("--pooling", found)
+
+
+def _runs_as(text: str) -> tuple[str, str]:
+    name, _, word = text.rpartition("=")
+    if not (known := _choice("--runs-as", word.strip(), SHARDING_TYPES | KERNELS)):
+        raise InvalidInputError(f"--runs-as {text!r} is not like item=fused_uvm.")
+    return name.strip(), known
 
 
 def _goal_changes(goals: Goals) -> dict[str, Any]:

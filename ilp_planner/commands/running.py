@@ -41,7 +41,9 @@ def rate_job(
     job: RunningJob, setup: Setup, goals: Goals, others: dict[str, Shardings] | None = None
 ) -> RatedJob:
     check_ranks(job, setup.ranks)
-    workload = load_workload(job.path, read_flags(setup, goals, job))
+    spec = read_flags(setup, goals, job)
+    job = spec.running or job
+    workload = load_workload(job.path, spec)
     from ilp_planner.planning.pricing import full_catalog, problem_of
     from ilp_planner.planning.running import rate_running
 

@@ -113,6 +113,13 @@ class Setup:
     mean_pooling: Annotated[
         bool, _cluster("Pooled tables take the mean, and not the sum.", "--mean-pooling")
     ] = False
+    keep_constraints: Annotated[
+        bool, _search("Keep each table to the sharding types and kernels that its input names.")
+    ] = True
+    runs_as: Annotated[
+        _Texts,
+        _cluster("What a checkpoint hides: TABLE=column_wise, TABLE=fused_uvm, or one for all."),
+    ] = None
     output_dtype: Annotated[_Text, _cluster("Of the lookups: fp32 (default), fp16 or bf16.")] = None
     collectives_dtype: Annotated[
         _Text, _cluster("Of quantized collectives: fp32 (default), fp16 or bf16.")

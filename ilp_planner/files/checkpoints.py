@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ilp_planner.files.text import PathLike, read_bytes
-from ilp_planner.problem.diff import TableSharding
+from ilp_planner.problem.diff import TableSharding, replicated, types_that_cut
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.matching import Key
 from ilp_planner.wording import one_line
@@ -42,20 +42,12 @@ class SavedTensor:
     chunks: tuple[Chunk, ...]
 
     def sharding_types(self, ranks: int) -> list[str]:
-        """Lists the types that cut a table into these chunks, as the stock planner prefers them."""
-        by_rows, by_columns = (
-            len({one.offsets[axis] for one in self.chunks}) > 1 for axis in (0, 1)
-        )
-        if not by_rows:
-            return ["table_wise"] * (not by_columns) + ["column_wise", "table_column_wise"]
-        if by_columns:
-            return ["grid_shard"]
-        return ["row_wise"] * (len(self.chunks) == ranks) + ["table_row_wise"]
+        return types_that_cut([chunk.offsets for chunk in self.chunks], ranks)
 
     def sharding(self, ranks: int, may_be_replica: bool = False) -> TableSharding:
         """Reads a table's chunks as its shards, of the likeliest type."""
         if may_be_replica and len(self.chunks) == 1:
-            return TableSharding("data_parallel", "dense", tuple(range(ranks)), (), ())
+            return replicated(ranks)
         chunks = sorted(self.chunks, key=lambda one: (one.offsets[::-1], one.rank or 0))
         return TableSharding(
             self.sharding_types(ranks)[0],

@@ -183,7 +183,8 @@ def _doubts_of_log(
     if any(found.optimizer == "adagrad" for found in storage):
         yield "optimizer", "--optimizer adagrad, for tables with one moment"
     if kept := dict.fromkeys(t.sharder for t in tables if t.sharder not in _PLAIN_SHARDERS):
-        yield "", f"the logged sharding type for the tables of {format_list(kept, 3)}"
+        names = format_list(kept, 3)
+        yield "constraints", f"only the logged sharding type under {names} (--no-keep-constraints)"
 
 
 def _of_checkpoint(checkpoint: Checkpoint) -> RunningJob:
@@ -224,7 +225,8 @@ def _of_checkpoint(checkpoint: Checkpoint) -> RunningJob:
     host = next((len({top for top, _ in one.offsets}) for one in spanning), None)
     doubts = [
         ("pooling", "--pooling 1"),
-        ("", "the fused kernel, and table_wise for a whole table unless its state shows a replica"),
+        ("kernel", "--runs-as fused"),
+        ("sharding_type", "table_wise for a whole table whose state shows no replica (--runs-as)"),
         ("rank_reserves", "no memory for the dense model (--reserve-rank)"),
     ]
     return RunningJob(

@@ -56,7 +56,7 @@ DTYPES = _spellings(
     half="fp16",
     bfloat16="bf16",
 )
-_TYPES = _spellings(
+SHARDING_TYPES = _spellings(
     LAYOUT_OF_TYPE,
     tw="table_wise",
     cw="column_wise",
@@ -66,7 +66,7 @@ _TYPES = _spellings(
     twcw="table_column_wise",
     grid="grid_shard",
 )
-_KERNELS = _spellings(("dense", "fused", "fused_uvm", "fused_uvm_caching", "key_value"))
+KERNELS = _spellings(("dense", "fused", "fused_uvm", "fused_uvm_caching", "key_value"))
 _BLANKS = ("", "-", "n/a", "na", "null")
 
 
@@ -268,8 +268,8 @@ class _Cells:
             mode=(*self.words("mode", _MODES, 1), "sum")[0],
             dtype=(*self.words("dtype", DTYPES, 1), "fp32")[0],
             optimizer=(*self.words("optimizer", OPTIMIZERS, 1), None)[0],
-            sharding_types=self.words("sharding_types", _TYPES),
-            kernels=self.words("kernels", _KERNELS),
+            sharding_types=self.words("sharding_types", SHARDING_TYPES),
+            kernels=self.words("kernels", KERNELS),
             min_partition=int(self.number("min_partition", MAX_DIM, True))
             if self.text("min_partition")
             else None,

@@ -94,3 +94,12 @@ def with_collectives(request: Request, dtype: str) -> Request:
     return replace(
         request, sharders=[compat.with_codecs(one, registry) for one in request.sharders]
     )
+
+
+def unconstrained(request: Request) -> Request:
+    """Lets every table have any sharding type and kernel that its sharder offers."""
+    constraints = {
+        name: replace(one, sharding_types=None, compute_kernels=None)
+        for name, one in request.constraints.items()
+    }
+    return replace(request, constraints=constraints)

@@ -6,10 +6,10 @@ from functools import partial
 
 from torchrec.distributed.planner.types import PlannerError
 
-from ilp_planner.adapter.read.tables import TableFacts, find_tables
+from ilp_planner.adapter.read.tables import find_tables
 from ilp_planner.analysis.advice import Change, Trial
 from ilp_planner.analysis.what_if import Answer, what_if
-from ilp_planner.planning.changes import with_collectives, with_dtype
+from ilp_planner.planning.changes import unconstrained, with_collectives, with_dtype
 from ilp_planner.planning.checking import check_plan
 from ilp_planner.planning.groups import best_smaller_group
 from ilp_planner.planning.pricing import full_catalog, problem_of
@@ -71,11 +71,11 @@ def _changes(request: Request, problem: Problem) -> Iterator[tuple[Change, Calla
         t for t in tables if t.constraint.sharding_types or t.constraint.compute_kernels
     ]:
         names = format_list((table.full_name for table in limited), 3)
-        flag = "empty sharding_types and kernels in the table list"
+        flag = "--no-keep-constraints"
         line = "no sharding_types or compute_kernels in their ParameterConstraints"
         yield (
             Change(f"lifting the constraints of {names}", flag, line, frees_shards=True),
-            partial(_unconstrained, request, limited),
+            partial(unconstrained, request),
         )
     if any("keep_training" in note for table in problem.tables for note in table.notes):
         yield _FREE_TRAINING, partial(replace, request, keep_training=False)
@@ -97,14 +97,6 @@ def _changes(request: Request, problem: Problem) -> Iterator[tuple[Change, Calla
         yield _CACHE_SIZES, partial(replace, request, space=replace(space, cache_sizes=True))
     if not space.column_widths and not request.ascend_range:
         yield _COLUMN_WIDTHS, partial(replace, request, space=replace(space, column_widths=True))
-
-
-def _unconstrained(request: Request, tables: list[TableFacts]) -> Request:
-    free = {
-        t.full_name: replace(t.constraint, sharding_types=None, compute_kernels=None)
-        for t in tables
-    }
-    return replace(request, constraints={**request.constraints, **free})
 
 
 def _with_half_weights(request: Request, is_plain: bool) -> Request:

@@ -12,7 +12,7 @@ from ilp_planner.adapter.read.demand import Traffic, checked_traffic, traffic_of
 from ilp_planner.adapter.read.reserved import reserved_in
 from ilp_planner.adapter.read.tables import find_tables
 from ilp_planner.files.tablelist import TableSpec
-from ilp_planner.planning.changes import with_collectives, with_dtype, with_outputs
+from ilp_planner.planning.changes import unconstrained, with_collectives, with_dtype, with_outputs
 from ilp_planner.planning.request import Request, read_previous
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.matching import full_name, match_tables
@@ -142,6 +142,7 @@ def build_workload(parts: Mapping[str, Any], spec: JobSpec, **settings: Any) -> 
         device_name=spec.preset.name,
         **settings,
     )
+    request = request if spec.keep_constraints else unconstrained(request)
     request = with_dtype(request, spec.dtype) if spec.dtype else request
     request = with_outputs(request, spec.output_dtype) if spec.output_dtype else request
     request = (

@@ -1,6 +1,6 @@
 """Where each table lies in a plan of ours or a TorchRec `ShardingPlan`, and how two differ."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -66,6 +66,20 @@ class TableSharding:
 
 Shardings = Mapping[tuple[str, str], TableSharding]
 """A plan's tables, each under its module's path and its name."""
+
+
+def replicated(ranks: int) -> TableSharding:
+    return TableSharding("data_parallel", "dense", tuple(range(ranks)), (), ())
+
+
+def types_that_cut(offsets: Sequence[Sequence[int]], ranks: int) -> list[str]:
+    """Lists the types that cut a table at these offsets, as the stock planner prefers them."""
+    by_rows, by_columns = (len({one[axis] for one in offsets}) > 1 for axis in (0, 1))
+    if not by_rows:
+        return ["table_wise"] * (not by_columns) + ["column_wise", "table_column_wise"]
+    if by_columns:
+        return ["grid_shard"]
+    return ["row_wise"] * (len(offsets) == ranks) + ["table_row_wise"]
 
 
 def shardings_of(plan: Any) -> dict[tuple[str, str], TableSharding]:

@@ -2,12 +2,15 @@
 
 Its chunks are the shards, and their files name the ranks. But a table in one chunk may have been
 `table_wise`, `column_wise` in one shard, or replicated, and each gives another order of outputs.
-The optimizer's state often tells which, and so does a plan of stock's that has just these shards.
+The optimizer's state often tells which. So do the old job's constraints, and a plan of stock's that
+has just these shards.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import product
+from math import prod
 
 from torchrec.distributed.types import ShardingPlan
 
@@ -18,10 +21,11 @@ from ilp_planner.adapter.read.output_order import output_order, output_positions
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
 from ilp_planner.files.checkpoints import Checkpoint, SavedTensor, table_in
 from ilp_planner.problem.diff import Shardings, TableSharding, shardings_of
-from ilp_planner.problem.errors import InvalidInputError, warn
+from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.matching import full_name, match_tables
 from ilp_planner.sharding.joining import Tables
 from ilp_planner.sharding.marks import is_marked
+from ilp_planner.sharding.parameters import TUNING
 from ilp_planner.wording import format_list
 
 StockPlans = Callable[[int], list[ShardingPlan]]
@@ -61,8 +65,13 @@ def ran_shard_model(checkpoint: Checkpoint) -> bool:
     )
 
 
-def shardings_in(checkpoint: Checkpoint, tables: Tables, stock_plans: StockPlans) -> Shardings:
-    """Raises if the metadata leaves the order of the outputs open."""
+def shardings_in(
+    checkpoint: Checkpoint, tables: Tables, stock_plans: StockPlans, has_constraints: bool
+) -> Shardings:
+    """Raises if the metadata leaves the order of the outputs open.
+
+    With `has_constraints`, the tables' constraints are those of the job that saved it.
+    """
     weights = saved_weights(checkpoint, tables)
     found: Shardings = {
         key: _as_sharded(tables[key], one, checkpoint) for key, one in weights.items()
@@ -89,24 +98,33 @@ def shardings_in(checkpoint: Checkpoint, tables: Tables, stock_plans: StockPlans
             return {key: plan[key] for key in found}
     if replicas := [key for key in unknown if not plans or any(_is_replica(p[key]) for p in plans)]:
         raise _not_shown(checkpoint, f"whether {_names(replicas)} was replicated")
-    readings = list(filter(lists_so, _readings(found, tables)))
-    in_doubt = [key for key in whole if not _is_replica(found[key]) and _has_choice(tables[key])]
-    if len(readings) != 1:
-        raise _not_shown(checkpoint, f"which sharding type {_names(in_doubt or list(found))} had")
     if cached := [key for key in found if _may_be_prefetched(tables[key])]:
         raise _not_shown(checkpoint, f"whether {_names(cached)} had a prefetched cache")
-    if in_doubt:
-        warn(
-            f"The checkpoint in {checkpoint.path} has {format_list(map(full_name, in_doubt))} in "
-            f"one piece, which is read as {readings[0][in_doubt[0]].sharding_type}. If the old job "
-            "gave any of those another sharding type, its outputs had another order: then pass "
-            "its constraints, or its ShardingPlan as previous."
-        )
-    return readings[0]
+    kinds = {
+        key: one.sharding_types(checkpoint.ranks)
+        for key, one in weights.items()
+        if not _is_replica(found[key])
+    }
+    in_doubt = _types_in_doubt(tables, kinds, has_constraints)
+    if prod(map(len, in_doubt.values())) <= TUNING.most_readings_of_a_checkpoint:
+        readings = list(filter(lists_so, _readings(found, tables, in_doubt)))
+        if len({output_order(tables, one, {}) for one in readings}) == 1:
+            return readings[0]
+    raise _not_shown(checkpoint, f"which sharding type {_names(list(in_doubt or found))} had")
 
 
-def _has_choice(table: TableFacts) -> bool:
-    return len(table.constraint.sharding_types or ()) != 1
+def _types_in_doubt(
+    tables: Tables, kinds: Mapping[TableKey, list[str]], has_constraints: bool
+) -> dict[TableKey, list[str]]:
+    """Returns those of the `kinds` that cut a pooled table so, where it may have had several.
+
+    Constraints that the chunks contradict are not the old job's. Under the old job's, a table
+    that names no type had the one that stock prefers.
+    """
+    allowed = {key: [one for one in kinds[key] if _allows(tables[key], one)] for key in kinds}
+    if has_constraints and all(allowed.values()):
+        kinds = {key: allowed[key] for key in kinds if tables[key].constraint.sharding_types}
+    return {key: some for key, some in kinds.items() if tables[key].pooled and len(some) > 1}
 
 
 def _names(keys: list[TableKey]) -> str:
@@ -116,9 +134,10 @@ def _names(keys: list[TableKey]) -> str:
 def _not_shown(checkpoint: Checkpoint, question: str) -> InvalidInputError:
     return InvalidInputError(
         f"The checkpoint in {checkpoint.path} does not show {question}, and the order of the "
-        "outputs that it was trained on depends on that. Pass the old job's constraints, or give "
-        "its ShardingPlan as previous: its model's `plan`, or what its planner returns for the "
-        "same inputs. If it ran shard_model, its folder will do."
+        "outputs that it was trained on depends on that. Pass the old job's constraints, or "
+        "constraints={} if it had none. Or give its log or its ShardingPlan as previous: its "
+        "model's `plan`, or what its planner returns for the same inputs. If it ran shard_model, "
+        "its folder will do."
     )
 
 
@@ -184,22 +203,18 @@ def _was_replica(
     return None if _DENSE_STATES.isdisjoint(others) else False
 
 
-def _readings(found: Shardings, tables: Tables) -> list[Shardings]:
-    """Adds the plan in which whole tables are `column_wise`, if that has another order."""
-    other = dict(found) | {
-        key: replace(found[key], sharding_type=_COLUMNS) for key in _may_be_columns(found, tables)
-    }
-    is_alike = output_order(tables, found, {}) == output_order(tables, other, {})
-    return [found] if is_alike else [found, other]
-
-
-def _may_be_columns(found: Shardings, tables: Tables) -> Iterator[TableKey]:
-    """Stock prefers `table_wise`, unless a constraint lists both or it tries one type for all."""
-    is_uniform = all(_is_cut_as_columns(tables[key], one) for key, one in found.items())
-    for key, one in found.items():
-        is_listed = _COLUMNS in (tables[key].constraint.sharding_types or ())
-        if one.sharding_type == "table_wise" and (is_uniform or is_listed):
-            yield key
+def _readings(
+    found: Shardings, tables: Tables, in_doubt: Mapping[TableKey, list[str]]
+) -> Iterator[Shardings]:
+    """Yields each plan that has these shards. Stock also tries one type for all the tables."""
+    choices = [dict(zip(in_doubt, some, strict=True)) for some in product(*in_doubt.values())]
+    if all(_is_cut_as_columns(tables[key], one) for key, one in found.items()):
+        choices.append(dict.fromkeys(found, _COLUMNS))
+    for choice in choices:
+        yield {
+            key: replace(one, sharding_type=choice.get(key, one.sharding_type))
+            for key, one in found.items()
+        }
 
 
 def _is_cut_as_columns(table: TableFacts, sharding: TableSharding) -> bool:

@@ -43,7 +43,11 @@ class EarlierJob:
 
 
 def read_earlier(
-    previous: Any, tables: Tables, stock_plans: StockPlans, saved: EarlierJob | None
+    previous: Any,
+    tables: Tables,
+    stock_plans: StockPlans,
+    saved: EarlierJob | None,
+    has_constraints: bool,
 ) -> EarlierJob:
     """Takes a plan, a plan file, or another job's folder, log or checkpoint.
 
@@ -59,7 +63,7 @@ def read_earlier(
             return earlier_of_plan(logged.plan_that_ran(), tables, str(path))
         return earlier_of_plan(load_plan(path), tables, str(path))
     checkpoint = read_checkpoint(path)
-    shardings = shardings_in(checkpoint, tables, stock_plans)
+    shardings = shardings_in(checkpoint, tables, stock_plans, has_constraints)
     weights = saved_weights(checkpoint, tables).values()
     if any(map(has_inherited, weights)):
         if saved and saved.inherited:

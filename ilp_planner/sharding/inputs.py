@@ -28,7 +28,7 @@ class JobInputs:
 
     Attributes:
         arguments: Those of `ILPShardingPlanner`.
-        own_constraints: The user's, without what was measured.
+        own_constraints: The user's, without what was measured, or None if none were passed.
         preset: The kind of accelerator, if it is a known one.
         dense_source: Where the dense model's memory comes from, in words.
     """
@@ -39,7 +39,7 @@ class JobInputs:
     tables: Tables
     features: Sequence[Features]
     arguments: Mapping[str, Any]
-    own_constraints: Constraints
+    own_constraints: Constraints | None
     preset: Device | None
     dense_source: str
 
@@ -65,8 +65,8 @@ def find_inputs(
     options: dict[str, Any],
 ) -> JobInputs:
     """Every rank calls this. The user's `options` come before what is found."""
-    constraints = options.get("constraints") or {}
-    tables = agreed_tables(job, model, sharders, constraints)
+    constraints = options.get("constraints")
+    tables = agreed_tables(job, model, sharders, constraints or {})
     workload = sample_workload(job, model, tables, batches)
     preset = device_called(cluster_of(job)["device"]) if job.accelerators else None
     detected = detect_topology(

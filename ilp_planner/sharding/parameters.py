@@ -15,6 +15,7 @@ class ShardingParameters:
     stock_seconds_per_table_and_rank: float = 2e-3  # Its enumeration, which no timeout covers.
     stock_proposers: int = 4  # Its timeout holds for each of them.
     stock_seconds_for_checkpoints: float = 20.0
+    most_readings_of_a_checkpoint: int = 1000  # With more, its order is taken not to be shown.
     most_slowdown: float = 1.5  # No prediction is so far off that a slower rival of ours could win.
 
     passes: int = 2  # Each plan is timed so often, in turn, since a machine's speed drifts.

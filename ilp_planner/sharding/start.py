@@ -74,7 +74,8 @@ def read_start(inputs: JobInputs, path: PathLike | None, previous: Any) -> Start
         earlier_of_plan(saved.plan, inputs.tables, saved.source) if saved else None
     )
     if previous is not None:
-        earlier = read_earlier(previous, inputs.tables, partial(_stock_plans, inputs), saved_job)
+        stock_plans, is_told = partial(_stock_plans, inputs), inputs.own_constraints is not None
+        earlier = read_earlier(previous, inputs.tables, stock_plans, saved_job, is_told)
         if saved_job:  # Tables may have been added since `previous`.
             earlier = replace(earlier, shardings={**saved_job.shardings, **earlier.shardings})
     is_same_cluster = (
@@ -95,7 +96,7 @@ def _stock_plans(inputs: JobInputs, ranks: int) -> list[ShardingPlan]:
         sharders=inputs.sharders,
         topology=compat.resized(own, ranks, host, host),
         batch_size=inputs.arguments["batch_size"],
-        constraints=inputs.own_constraints,
+        constraints=inputs.own_constraints or {},
         reservation=None,
     )
     plain = Topology(ranks, own.compute_device, local_world_size=host)

@@ -28,6 +28,7 @@ class JobSpec:
         goal_changes: The fields of `Objective` that were given.
         earlier: The problem of the `previous` plan, if its settings are kept.
         poolings: Like `distinct_shares`. They replace the tables' own.
+        runs_as: A table's name, or "" for all, with its sharding type or kernel in the running job.
         running: The job whose log or checkpoint gives the tables.
         before: The job whose log or checkpoint is `previous`, if its settings are kept.
         logged_reserve: Either job's, unless `--reserve` replaces it.
@@ -59,6 +60,8 @@ class JobSpec:
     rules: PlacementRules = field(default_factory=PlacementRules)
     space: SearchSpace = field(default_factory=SearchSpace)
     keep_training: bool | None = None
+    keep_constraints: bool = True
+    runs_as: tuple[tuple[str, str], ...] = ()
     previous: str | None = None
     keep_checkpoints: bool = True
     earlier: Problem | None = None

@@ -6,7 +6,12 @@ from typing import Any
 
 from ilp_planner.costs.devices import device_named
 from ilp_planner.files.running import RunningJob
+from ilp_planner.problem.data import LAYOUT_OF_TYPE
+from ilp_planner.problem.diff import TableSharding, replicated, types_that_cut
+from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.matching import full_name
 from ilp_planner.spec.job import JobSpec
+from ilp_planner.wording import suggest
 
 WHAT_NO_LOG_SHOWS = (
     "A log or a checkpoint shows neither dedup nor the outputs' dtype, so this count may be above "
@@ -31,7 +36,41 @@ def with_running_job(spec: JobSpec, job: RunningJob) -> JobSpec:
     if spec.reserve is None and job.reserve:
         kept |= {"reserve": job.reserve.share, "logged_reserve": job.reserve}
     unset = {name: value for name, value in kept.items() if getattr(spec, name) in (None, ())}
+    for name, word in sorted(spec.runs_as, key=lambda pair: bool(pair[0])):
+        job = _running_as(job, name, word)
     return replace(spec, **unset, running=job)
+
+
+def _running_as(job: RunningJob, name: str, word: str) -> RunningJob:
+    """Gives the named table this type or kernel. With no name, it goes to all that can have it."""
+    shardings = dict(job.plan_that_ran())
+    named = [key for key in shardings if name in ("", key[1], full_name(key))]
+    if not named:
+        names = [name for _, name in shardings]
+        raise InvalidInputError(f"--runs-as names no table {name!r}. {suggest(name, names)}")
+    for key in named:
+        if changed := _read_as(shardings[key], word, job.ranks):
+            shardings[key] = changed
+        elif name:
+            raise InvalidInputError(
+                f"--runs-as {name}={word} contradicts {job.path}, whose shards of that table are "
+                f"those of {shardings[key]}. Name another table, sharding type or kernel."
+            )
+    return replace(job, shardings=shardings)
+
+
+def _read_as(sharding: TableSharding, word: str, ranks: int) -> TableSharding | None:
+    """Returns None if that type or kernel cannot have these shards."""
+    if word in (sharding.sharding_type, sharding.kernel):
+        return sharding
+    if not sharding.sizes or word == "dense":
+        return None
+    if word not in LAYOUT_OF_TYPE:
+        return replace(sharding, kernel=word)
+    if word == "data_parallel" and len(sharding.sizes) == 1:
+        return replicated(ranks)
+    is_cut_so = word in types_that_cut(sharding.offsets, ranks)
+    return replace(sharding, sharding_type=word) if is_cut_so else None
 
 
 def assumed_of_running_job(spec: JobSpec) -> Iterator[str]:
@@ -40,6 +79,9 @@ def assumed_of_running_job(spec: JobSpec) -> Iterator[str]:
         return
     flags = {
         **vars(spec),
+        "constraints": not spec.keep_constraints,
+        "kernel": any(word not in LAYOUT_OF_TYPE for _, word in spec.runs_as),
+        "sharding_type": any(word in LAYOUT_OF_TYPE for _, word in spec.runs_as),
         "pooling": spec.poolings.keys() >= {""} or len(spec.poolings) >= len(job.tables),
     }
     yield from (words for flag, words in job.doubts if not flags.get(flag))

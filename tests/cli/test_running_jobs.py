@@ -3,9 +3,20 @@
 import shlex
 
 import pytest
+import torch.distributed.checkpoint as dcp
 
-from ilp_planner import ILPShardingPlanner, explain_plan, save_report, verify_plan
+from ilp_planner import (
+    ILPShardingPlanner,
+    InvalidInputError,
+    Setup,
+    explain_plan,
+    save_report,
+    verify_plan,
+)
+from ilp_planner.problem.rating import result_of
 from tests.cli.test_commands import data_of, run
+from tests.support.gloo import on_ranks
+from tests.support.jobs import Setting, state_of
 from tests.support.logs import BATCH, CONSTRAINTS, logged_model, stock_log, topology
 from tests.support.models import sharders
 
@@ -55,6 +66,42 @@ def test_the_other_commands_take_a_log(job, tmp_path):
     assert "runs on 4 ranks" in run("compare", log, "--ranks", 8).stderr
     assert "runs now" not in run("plan", log, "--ranks", 8).stdout
     assert "can go only with a log" in run("explain", plan, "--ranks", 2).stderr
+
+
+def test_a_flag_frees_the_tables_of_another_sharder_as_the_advice_says(job, tmp_path):
+    text = (
+        job[0].read_text().replace("EmbeddingBagCollectionSharder", "HomeGrownBagCollectionSharder")
+    )
+    (log := tmp_path / "job.log").write_text(text)
+    kept, freed = (data_of("plan", log, *flags) for flags in ((), ("--no-keep-constraints",)))
+    assert freed["objective_ms"] == pytest.approx(data_of("plan", job[0])["objective_ms"])
+    assert freed["objective_ms"] < kept["objective_ms"]
+    said = ["--no-keep-constraints" in str(one["assumed"]) for one in (kept, freed)]
+    assert said == [True, False]
+
+
+def test_a_flag_says_what_a_checkpoints_tables_run_as(tmp_path):
+    def save(rank):
+        model = Setting().sharded(dict.fromkeys("abcd", "table_wise") | {"e": "row_wise"})
+        dcp.save(state_of(model), checkpoint_id=tmp_path)
+
+    def verdict(*words):
+        return verify_plan(tmp_path, setup=Setup(hbm="8GiB", runs_as=list(words)))
+
+    on_ranks(2, save)
+    told = verdict("a=fused", "fused_uvm", "b=cw", "c=dp")
+    found = {t.name: f"{o.sharding_type}/{o.kernel}" for t, o, _ in result_of(told).choices()}
+    assert found == {
+        "a": "table_wise/fused",
+        "b": "column_wise/fused_uvm",
+        "c": "data_parallel/dense",
+        "d": "table_wise/fused_uvm",
+        "e": "row_wise/fused_uvm",
+    }
+    assert "--runs-as" in str(verdict().assumed) and "--runs-as" not in str(told.assumed)
+    for word, message in {"e=tw": "contradicts", "x=tw": "no table 'x'", "a=": "not like"}.items():
+        with pytest.raises(InvalidInputError, match=message):
+            verdict(word)
 
 
 def test_any_planners_rating_is_explained_and_drawn(job, tmp_path):

@@ -19,7 +19,9 @@ from torchrec.distributed.types import ShardingPlan
 from ilp_planner import InvalidInputError, load_checkpoint, load_plan
 from ilp_planner.adapter.read.output_order import output_order
 from ilp_planner.adapter.read.tables import find_tables
+from ilp_planner.files.checkpoints import read_checkpoint
 from ilp_planner.problem.diff import shardings_of
+from ilp_planner.sharding.checkpoint_plan import shardings_in
 from tests.support import jobs
 from tests.support.gloo import CPU, copy_weights, local_parts, on_cpu, on_ranks
 from tests.support.jobs import Setting, Unsharded, state_of, train
@@ -101,7 +103,8 @@ def test_a_job_goes_on_from_stocks_checkpoint_and_then_from_its_own(tmp_path, ca
     (tmp_path / "job.log").write_text(caplog.text)
     expected = saved_by_torchrec(setting, plan, old)
     own = tmp_path / "own"
-    assert_close(resumed(setting, old, then_save=own, previous=old, folder=folder), expected)
+    first = resumed(setting, old, then_save=own, previous=old, folder=folder, constraints={})
+    assert_close(first, expected)
     inherited = load_plan(folder / "plan.json").job.inherited
     assert [name for _, name in inherited.output_order] == list("adbcest")
     assert inherited.dense_trained == (("ebc", "b"),)
@@ -119,19 +122,36 @@ def test_a_job_goes_on_from_stocks_checkpoint_and_then_from_its_own(tmp_path, ca
             resumed(setting, checkpoint)
 
 
-def test_a_whole_table_whose_state_is_listed_out_of_turn_is_not_read_as_table_wise(tmp_path):
-    setting = Setting()
-    types = {name: table_wise(rank=0) for name in "abcde"} | {"b": column_wise(ranks=[0])}
+def by_hand(setting, **types):
     plan = construct_module_sharding_plan(
         setting.model().ebc, types, setting.sharders()[0], 2, 2, "cpu"
     )
     for entry in plan.values():
         entry.compute_kernel = "fused"
-    expected = saved_by_torchrec(setting, ShardingPlan({"ebc": plan}), tmp_path)
-    with pytest.raises(AssertionError, match="does not show which sharding type"):
-        resumed(setting, tmp_path, previous=tmp_path)
+    return ShardingPlan({"ebc": plan})
+
+
+def test_a_whole_table_whose_state_is_listed_out_of_turn_is_not_read_as_table_wise(tmp_path):
+    setting = Setting()
+    types = {name: table_wise(rank=0) for name in "abcde"} | {"b": column_wise(ranks=[0])}
+    expected = saved_by_torchrec(setting, by_hand(setting, **types), tmp_path)
+    assert_close(resumed(setting, tmp_path, previous=tmp_path), expected)
+
+
+def test_two_orders_with_one_metadata_are_told_apart_only_by_the_constraints(tmp_path):
+    setting, old, other = Setting(rows={"a": 40, "b": 50}), tmp_path / "old", tmp_path / "other"
+    plan = by_hand(setting, a=table_wise(rank=1), b=column_wise(ranks=[0]))
+    expected = saved_by_torchrec(setting, plan, old)
+    plan = by_hand(setting, a=table_wise(rank=1), b=table_wise(rank=0))
+    saved_by_torchrec(setting, plan, other)
+    assert list(read_checkpoint(old).tensors.items()) == list(
+        read_checkpoint(other).tensors.items()
+    )
+    tables = find_tables(setting.model(), setting.sharders(), {})
+    with pytest.raises(InvalidInputError, match="does not show which sharding type"):
+        shardings_in(read_checkpoint(old), tables, lambda ranks: [], has_constraints=False)
     told = jobs.constraints_for({"b": "column_wise"})
-    assert_close(resumed(setting, tmp_path, previous=tmp_path, constraints=told), expected)
+    assert_close(resumed(setting, old, previous=old, constraints=told), expected)
 
 
 def test_previous_comes_before_a_folder_whose_plan_has_another_order(tmp_path):

@@ -1,6 +1,7 @@
 """Runs plans for real on CPU ranks, beside the unsharded model."""
 
 import copy
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -41,6 +42,7 @@ def on_ranks(world, task, host=None):
     with tempfile.TemporaryDirectory() as folder:
 
         def run(rank):
+            gc.freeze()  # A collection would copy every page of the parent's objects.
             try:
                 join_group(folder, world, rank, host or world)
                 outcome = True, task(rank)
