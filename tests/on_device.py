@@ -18,12 +18,15 @@ from tempfile import mkdtemp
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
-from ilp_planner import calibrate, load_checkpoint
+from ilp_planner import calibrate, load_checkpoint, load_plan, shard_model
 from ilp_planner.costs.profile import COLLECTIVES
 from tests.peak import cases, steps
 from tests.support import jobs
-from tests.support.gloo import CPU, copy_weights
+from tests.support.gloo import CPU, copy_weights, features_for
+from tests.support.models import META, bag, sharders
+from tests.support.virtual import virtual
 from tests.sweep import step
 from tests.sweep.cases import AXES, CLUSTERS, Case, drawn
 from tests.sweep.run import FAILS, MATCHES, plan_case
@@ -116,6 +119,34 @@ def check_shard_model(seconds):
     say("shard_model learns as the unsharded model does, across a restart")
 
 
+def check_virtual_tables(device):
+    """A virtual table beside a plain one learns, in no more HBM than is planned for it."""
+    try:
+        assert device != CPU and torch.classes.fbgemm.DramKVEmbeddingCacheWrapper
+    except (AssertionError, RuntimeError):
+        say("virtual tables are not checked: they need CUDA, and FBGEMM's key-value backends")
+        return
+    world, folder = dist.get_world_size(), from_first(mkdtemp)
+    configs = [virtual("v", 64, buckets=4 * world), bag("p", dim=64)]
+    sequences = [virtual("s", 64, buckets=world, pooled=False)]
+    batch = features_for(configs + sequences, dist.get_rank())
+    fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.1}
+    before = torch.cuda.memory_allocated(device)
+    model = jobs.ByPosition(configs, sequences, META)
+    model = shard_model(model, [batch], sharders(**fused), folder=folder, seconds=0)
+    torch.cuda.reset_peak_memory_stats(device)
+    seen = []
+    for _ in range(2):
+        seen.append(model.module.ebc(batch.to(device))["f_v"].detach().clone())
+        model(batch.to(device)).sum().backward()
+    assert seen[1].isfinite().all() and not seen[1].equal(seen[0]), "the virtual table learns"
+    planned = from_first(lambda: load_plan(f"{folder}/plan.json").rank_loads)[dist.get_rank()]
+    peak = torch.cuda.max_memory_allocated(device) - before
+    assert 0.9 * planned.hbm_bytes < peak < 1.05 * planned.hbm_bytes, (peak, planned.hbm_bytes)
+    from_first(lambda: shutil.rmtree(folder))
+    say("virtual tables learn, in the planned HBM")
+
+
 def main():
     parser = argparse.ArgumentParser("tests.on_device", description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
@@ -133,6 +164,7 @@ def main():
     failures = check_memory(device, args.cases) + check_training(device, args.cases)
     failures += check_calibration(device, args.seconds)
     check_shard_model(args.seconds)
+    check_virtual_tables(device)
     say(f"{failures} checks failed." if failures else f"All checks hold on {args.device}.")
     dist.barrier()
     dist.destroy_process_group()

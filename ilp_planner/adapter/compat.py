@@ -31,9 +31,13 @@ from torchrec.distributed.planner.shard_estimators import (
     EmbeddingStorageEstimator,
     _calculate_storage_specific_sizes,
 )
-from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
+from torchrec.distributed.planner.storage_reservations import (
+    HeuristicalStorageReservation,
+    InferenceStorageReservation,
+)
 from torchrec.distributed.planner.types import Perf, ShardingOption, Storage, Topology
 from torchrec.distributed.types import PipelineType
+from torchrec.modules import embedding_configs
 from torchrec.modules.embedding_modules import EmbeddingCollection
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingCollection
 
@@ -43,6 +47,7 @@ from ilp_planner.problem.errors import warn
 
 HAS_INPUT_DIST = "input_dist_comms" in {field.name for field in dataclasses.fields(Perf)}
 HAS_SSD = "ssd" in {field.name for field in dataclasses.fields(Storage)}
+HAS_VIRTUAL_TABLES = hasattr(embedding_configs, "NoEvictionPolicy")
 SHARDS_MODULES_ONCE = "module_id_cache" in inspect.getsource(DistributedModelParallel._init_dmp)
 """Whether a module that several paths lead to is sharded once, and not once for each."""
 
@@ -149,6 +154,15 @@ def to_perf(run: Run) -> Perf:
     if HAS_INPUT_DIST:
         perf.input_dist_comms = run.input_dist_ms
     return perf
+
+
+def virtual_table_fields(buckets: int | None) -> dict[str, Any]:
+    """Returns the fields of a config that make its table a virtual one, which evicts nothing."""
+    return {
+        "use_virtual_table": True,
+        "total_num_buckets": buckets,
+        "virtual_table_eviction_policy": embedding_configs.NoEvictionPolicy(),
+    }
 
 
 def at_path(option: ShardingOption, path: str) -> ShardingOption:
@@ -275,7 +289,9 @@ def reserved_for_ids(reservation: Any) -> int:
 
     A fixed reservation records that figure too, and sets none of it aside.
     """
-    is_set_aside = isinstance(reservation, HeuristicalStorageReservation)
+    is_set_aside = isinstance(
+        reservation, HeuristicalStorageReservation | InferenceStorageReservation
+    )
     storage = getattr(reservation, "_kjt_storage", None) if is_set_aside else None
     return max(storage_bytes(storage)) if storage else 0
 
@@ -531,17 +547,50 @@ def table_holders(collection: Any) -> tuple[str, Any]:
     return name, getattr(collection, name)
 
 
-def dense_kernels(collection: Any) -> Iterator[tuple[DistributedDataParallel, Any, list[str]]]:
-    """Yields each kernel of replicas: its DDP, its one flat parameter, and the tables in that."""
+def lookups_of(collection: Any) -> list[Any]:
+    """Returns one for each sharding type. That of trained replicas is inside a DDP."""
+    return collection._lookups
+
+
+def _kernels(collection: Any, is_dense: bool) -> Iterator[tuple[Any, Any, list[str]]]:
     for lookup in collection._lookups:
-        for kernel in (
-            lookup.module._emb_modules if isinstance(lookup, DistributedDataParallel) else ()
-        ):
-            yield (
-                lookup,
-                kernel.emb_module.weights,
-                [n for n, _ in kernel.named_parameters_by_table()],
-            )
+        for kernel in getattr(lookup, "module", lookup)._emb_modules:
+            if (kernel.config.compute_kernel.value == "dense") == is_dense:
+                yield lookup, kernel, kernel.config.table_names()
+
+
+def fused_kernels(collection: Any) -> Iterator[tuple[Any, list[str]]]:
+    """Yields each of this rank's kernels that is not one of replicas, and the tables in it."""
+    return ((kernel, names) for _, kernel, names in _kernels(collection, is_dense=False))
+
+
+def dense_kernels(collection: Any) -> Iterator[tuple[Any, Any, list[str]]]:
+    """Yields each kernel of replicas: its lookup, its one flat parameter, and its tables."""
+    for lookup, kernel, _ in _kernels(collection, is_dense=True):
+        yield lookup, kernel.emb_module.weights, [n for n, _ in kernel.named_parameters_by_table()]
+
+
+def average_trained_replicas_only(collection: Any, lookup: Any) -> None:
+    """Builds the lookup's DDP again, for the parameters that still require a gradient, if any."""
+    inner = getattr(lookup, "module", lookup)
+    place = [getattr(one, "module", one) for one in collection._lookups].index(inner)
+    old, collection._lookups[place] = collection._lookups[place], inner
+    old._remove_autograd_hooks()
+    if any(kernel.emb_module.weights.requires_grad for kernel in inner._emb_modules):
+        collection._lookups[place] = DistributedDataParallel(
+            inner,
+            old.device_ids,
+            process_group=old.process_group,
+            gradient_as_bucket_view=True,
+            static_graph=True,
+        )
+
+
+def learning_rate(kernel: Any) -> float:
+    """Returns the rate that a fused kernel would step by now."""
+    fused = kernel.emb_module
+    is_tensor = hasattr(fused, "learning_rate_tensor")
+    return float(fused.learning_rate_tensor if is_tensor else fused.optimizer_args.learning_rate)
 
 
 def mark_as_trained_in_backward(weight: Any, optimizer: Any) -> None:

@@ -13,13 +13,15 @@ from torchrec.modules.itep_embedding_modules import (
     ITEPEmbeddingCollection,
 )
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
+from torchrec.quant.embedding_modules import MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS as SPLIT
 
 from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.read.kernels import kernel_arguments
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.adapter.read.tables import TableKey
+from ilp_planner.adapter.read.virtual import missing_settings
 from ilp_planner.adapter.training import change_of_training
-from ilp_planner.problem.data import Option, Problem
+from ilp_planner.problem.data import Option, Problem, is_key_value
 from ilp_planner.problem.priced_for import declares_sgd
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.shard_ids import ids_by_rank, peak_ratio
@@ -27,6 +29,7 @@ from ilp_planner.wording import format_list
 
 _TOWERS = (EmbeddingTower, EmbeddingTowerCollection)
 _CUDA_MODULES = (*_TOWERS, ITEPEmbeddingBagCollection, ITEPEmbeddingCollection)
+_KEY_VALUE = ("EXACT_ROWWISE_ADAGRAD", "PARTIAL_ROWWISE_ADAM", "ADAM")
 _CLASH = (
     "TorchRec refuses the batch if towers read a feature twice on one host, so this plan cannot "
     "run as it is. Give each table features of its own"
@@ -130,6 +133,34 @@ def _variable_batches(table: ModelTable, option: Option, device: str) -> str | N
     )
 
 
+def _key_value_optimizer(table: ModelTable, option: Option, device: str) -> str | None:
+    optimizer = table.optimizer
+    if is_key_value(option.kernel) and optimizer.is_named and optimizer.name not in _KEY_VALUE:
+        return (
+            f"key-value kernels do not have the optimizer {optimizer.name}, so this plan cannot "
+            "run as it is. Use row-wise Adagrad, Adam or partial row-wise Adam"
+        )
+    return None
+
+
+def _incomplete_virtual_table(table: ModelTable, option: Option, device: str) -> str | None:
+    if table.store and (missing := missing_settings(table.facts, table.offers[0].key_value_params)):
+        return f"this plan cannot run until the virtual table is given {format_list(missing)}"
+    return None
+
+
+def _unserved(table: ModelTable, option: Option, device: str) -> str | None:
+    facts = table.facts
+    is_split = getattr(facts.module, SPLIT, False)
+    is_split = facts.fused_params.get(runtime.SPLIT_SCALE_BIAS, is_split)
+    if facts.is_quantized and is_split and not facts.data_type.startswith("INT"):
+        return (
+            f"{facts.data_type} rows have no scale and bias to keep apart, so this plan cannot run "
+            "as it is. Turn quant_state_dict_split_scale_bias off, in the sharder too"
+        )
+    return None
+
+
 def _odd_dim(table: ModelTable, option: Option, device: str) -> str | None:
     dim = table.facts.weight.shape[1]
     if dim % 4 and option.kernel == "dense" and device == "cuda":
@@ -165,6 +196,11 @@ def _too_wide_to_keep_whole(table: ModelTable, option: Option, device: str) -> s
 
 def _frozen_weights(table: ModelTable, option: Option, device: str) -> str | None:
     facts = table.facts
+    if table.optimizer.name == "NONE":
+        return (
+            "under EmbOptimType.NONE a fused kernel fails in TorchRec, and a replica is left to "
+            "the dense optimizer. To keep these weights frozen, use shard_model"
+        )
     if facts.weight.requires_grad or not isinstance(facts.weight, nn.Parameter):
         return None
     given = kernel_arguments(facts)
@@ -196,6 +232,9 @@ FAILURES = (
     _untrainable_weights,
     _impossible_settings,
     _unhashable_argument,
+    _key_value_optimizer,
+    _incomplete_virtual_table,
+    _unserved,
 )
 """Each says why an option will not run. Of the option, they read only its kernel."""
 RISKS = (
@@ -298,6 +337,11 @@ def risks_of(model: Model, result: PlanResult) -> Iterator[str]:
     if overflowing := _tables_past_int32(model, result):
         names[_OVERFLOW] = overflowing
     names |= _replicated_to_run(model, result)
+    if model.is_served and (ranks := model.topology.world_size) > model.topology.local_world_size:
+        words = f"one process serves these, so all {ranks} ranks must be on one host"
+        names[f"{words}. Set local_world_size to that"] = [
+            t.full_name for t in model.facts.values()
+        ]
     return _findings(names)
 
 

@@ -10,7 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from torch import nn
+from torchrec.distributed.fused_params import (
+    FUSED_PARAM_QUANT_STATE_DICT_SPLIT_SCALE_BIAS as SPLIT_SCALE_BIAS,
+)
 from torchrec.distributed.types import CommOp
+from torchrec.modules.embedding_configs import data_type_to_sparse_type
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 from ilp_planner.adapter import compat
@@ -19,7 +23,8 @@ from ilp_planner.adapter.read.exchange import codecs_of
 from ilp_planner.adapter.read.kernels import kernel_group
 from ilp_planner.adapter.read.model import ModelTable
 from ilp_planner.adapter.read.tables import TableFacts
-from ilp_planner.problem.data import Option
+from ilp_planner.problem.data import Option, is_key_value, is_virtual
+from ilp_planner.problem.layouts import rows_in_buckets
 
 ROW_TYPES = ("row_wise", "table_row_wise")
 COLUMN_TYPES = ("column_wise", "table_column_wise", "grid_shard")
@@ -31,13 +36,21 @@ def is_fused(kernel: str) -> bool:
     return kernel != "dense" and not kernel.startswith("quant")
 
 
-def has_uneven_rows(sharding_type: str, kernel: str, split: Sequence[Sequence[int]]) -> bool:
-    """Whether a training option's rows are not in blocks of ceil(rows / shards).
+def has_uneven_rows(
+    table: ModelTable, sharding_type: str, kernel: str, split: Sequence[Sequence[int]]
+) -> bool:
+    """Whether a training option's rows are not in blocks of ceil(rows / shards), or in buckets.
 
     `split` has the number of shards in each run, and the rows of each.
     """
     if sharding_type not in ROW_TYPES or kernel.startswith("quant"):
         return False
+    if buckets := table.facts.buckets:
+        expected = rows_in_buckets(table.facts.weight.shape[0], buckets, table.ranks)
+        given, whole = (
+            [run[1] for run in runs for _ in range(run[0])] for runs in (split, expected)
+        )
+        return given != whole
     total, first = sum(count * rows for count, rows, *_ in split), 0
     block = -(-total // sum(count for count, *_ in split))
     for count, rows, *_ in split:
@@ -67,7 +80,7 @@ def split_in(option: Option) -> list[tuple[int, int, int]]:
 
 
 def _uneven_rows(table: ModelTable, option: Option, device: str) -> str | None:  # R3
-    if has_uneven_rows(option.sharding_type, option.kernel, split_in(option)):
+    if has_uneven_rows(table, option.sharding_type, option.kernel, split_in(option)):
         return "its rows are split unevenly, and training buckets ids evenly"
     return None
 
@@ -99,9 +112,15 @@ def _missing_optimizer(table: ModelTable, option: Option, device: str) -> str | 
     return None
 
 
-def _virtual_table(table: ModelTable, option: Option, device: str) -> str | None:
-    if "virtual_table" in option.kernel:
-        return f"TorchRec does not estimate the memory of the {option.kernel} kernel"
+def _virtual_table(table: ModelTable, option: Option, device: str) -> str | None:  # R26
+    facts, kernel = table.facts, option.kernel
+    if is_virtual(kernel) and not facts.is_virtual:
+        return f"the {kernel} kernel needs use_virtual_table=True in the table's config"
+    if facts.is_virtual and not (is_virtual(kernel) and option.sharding_type == "row_wise"):
+        return "a virtual table is row_wise, with dram_virtual_table or ssd_virtual_table"
+    is_cache = not facts.pooled and getattr(facts.config, "enable_embedding_update", False)
+    if kernel == "dram_ssd_virtual_table" and not is_cache:
+        return f"the {kernel} kernel takes only a sequence table with enable_embedding_update"
     return None
 
 
@@ -167,12 +186,19 @@ def _replicated_hash_table(table: ModelTable, option: Option, device: str) -> st
 
 
 def _scales_in_columns(table: ModelTable, option: Option, device: str) -> str | None:  # R10
-    is_quantized = option.kernel.startswith("quant")
-    if is_quantized and option.sharding_type == "column_wise" and table.facts.has_inline_scales:
+    facts = table.facts
+    if not facts.is_quantized or option.sharding_type == "table_wise":
+        return None
+    if not facts.data_type.startswith("INT"):
+        return f"TorchRec serves an {facts.data_type} table only whole: quantize it to int8 or int4"
+    if facts.has_inline_scales or not facts.fused_params.get(SPLIT_SCALE_BIAS, True):
         return (
-            "column_wise would split each row's scale and bias as if they were weights: quantize "
-            "with quant_state_dict_split_scale_bias"
+            "a table is split only if each row's scale and bias are apart from its weights: "
+            "quantize with quant_state_dict_split_scale_bias"
         )
+    block = data_type_to_sparse_type(facts.config.data_type).align_size()
+    if option.runs[0].columns < facts.weight.shape[1] and option.runs[0].columns % block:
+        return f"an {facts.data_type} shard has a multiple of {block} columns: use such a width"
     return None
 
 
@@ -270,7 +296,7 @@ def _unsynchronised_copy(table: ModelTable, option: Option, device: str) -> str 
         return f"DMPCollection.sync() raises on its managed collision module: {way_out}"
     if table.facts.name in compat.unpruned_rows(module):
         return f"each sharding group would prune other rows, and sync() mixes those: {way_out}"
-    if option.cache_factor is not None or option.kernel == "key_value":
+    if option.cache_factor is not None or is_key_value(option.kernel):
         return (
             f"DMPCollection.sync() does not average the rows that {option.kernel} caches, so the "
             f"groups' copies drift apart: allow another kernel, or {way_out}"

@@ -7,7 +7,7 @@ from itertools import combinations
 
 from ilp_planner.analysis.probing import shrink
 from ilp_planner.analysis.what_if import probe
-from ilp_planner.problem.data import TIERS, Problem, Table
+from ilp_planner.problem.data import TIERS, Problem, Table, is_virtual
 from ilp_planner.problem.goals import format_goal
 from ilp_planner.problem.rules.base import Rule
 from ilp_planner.problem.rules.placement import SameHost, rules_in, stating_only
@@ -109,11 +109,13 @@ def least_weight_bytes(problem: Problem) -> int:
     """Returns HBM and DDR that the tables need on a cluster of any size, without pricing it.
 
     A table is left out if some option holds less than its weights, as a key-value store may.
+    So is a virtual one, which is off the device even where nothing else is offloaded.
     """
 
     def holds_weights(table: Table) -> bool:
         sizes = (sum(r.count * (r.hbm_bytes + r.ddr_bytes) for r in o.runs) for o in table.options)
-        return min(sizes, default=0) >= table.weight_bytes
+        is_stored = any(is_virtual(option.kernel) for option in table.options)
+        return not is_stored and min(sizes, default=0) >= table.weight_bytes
 
     return sum(table.weight_bytes for table in problem.tables if holds_weights(table))
 

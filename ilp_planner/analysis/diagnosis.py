@@ -57,6 +57,12 @@ def diagnosed(error: NoPlanError, problem: Problem, more: MoreFixes | None = Non
     return NoPlanError("\n".join(lines), diagnosis=diagnosis)
 
 
+_VIRTUAL = (
+    "A virtual table's HBM follows its max_l1_cache_size. Its DDR follows its l2_cache_size and "
+    "its live rows, which the ssd_virtual_table kernel keeps on an SSD."
+)
+
+
 def _describe(conflict: Conflict) -> list[str]:
     core = conflict.core
     tables = sorted(core.tables, key=lambda table: -table.weight_bytes)
@@ -86,6 +92,8 @@ def _describe(conflict: Conflict) -> list[str]:
         f"{format_list(some, 4)} may be {words}." for words, some in by_options.items() if some
     ][:3]
     notes = [f"For {table.full_name}, {note}." for table in tables for note in table.notes]
+    if any(table.demand and table.demand.live_row_bytes for table in tables):
+        notes.append(_VIRTUAL)
     if not conflict.minimal:
         notes.insert(0, "Fewer tables may conflict too: the search for them ran out of work.")
     return lines + notes[:5]

@@ -19,6 +19,7 @@ class SizeRating(Rating):
         price_per_hour: Of all ranks together, if a device's is given.
         price_per_billion: That of a billion samples.
         offloads: The plan keeps some tables in the hosts' memory.
+        copies: In serving, the copies of so many `ranks` that the samples and prices are of.
     """
 
     ranks: int = 0
@@ -30,6 +31,7 @@ class SizeRating(Rating):
     recomputed: tuple[str, ...] = ()
     device: str = ""
     offloads: bool = False
+    copies: int = 1
 
     def meets(self, target: float | None) -> bool:
         return self.valid and (self.samples_per_second or 0) >= (target or 0)
@@ -87,7 +89,8 @@ class Sizing:
         for cost in (cost for size in self.sizes for cost in size.costs if cost.valid):
             known = fastest.setdefault((cost.device, cost.name), cost)
             needed = 1 + NOTABLE_GAIN * (cost.offloads and known.meets(self.target))
-            if (cost.samples_per_second or 0) > needed * (known.samples_per_second or 0):
+            new, old = ((one.samples_per_second or 0) / one.copies for one in (cost, known))
+            if new > needed * old:
                 fastest[cost.device, cost.name] = cost
         return sorted(fastest.values(), key=self._expense)
 
@@ -97,7 +100,7 @@ class Sizing:
         price = math.inf if cost.price_per_hour is None else cost.price_per_hour
         hbm, speed = fullest.device_bytes if fullest else 0, cost.samples_per_second or 0
         offloads = cost.offloads and self.unit in ("hbm_bytes", "batch_size")  # It saves no device.
-        return price, cost.ranks, offloads, hbm, -(cost.batch_size or 0), -speed
+        return price, cost.ranks * cost.copies, offloads, hbm, -(cost.batch_size or 0), -speed
 
     @property
     def recommended(self) -> list[SizeRating]:

@@ -16,8 +16,8 @@ from ilp_planner.problem.data import (
     Plan,
     Problem,
     device_tier,
-    is_offloaded,
     offloads,
+    offloads_by_choice,
 )
 from ilp_planner.problem.goals import PEAK_HBM, goal_named
 from ilp_planner.problem.priced_for import batch_size_of
@@ -67,7 +67,9 @@ class Sizer:
 
     def _allowed(self, problem: Problem) -> Problem:
         return (
-            problem if self.offloading else with_options(problem, lambda _, o: not is_offloaded(o))
+            problem
+            if self.offloading
+            else with_options(problem, lambda _, o: not offloads_by_choice(o))
         )
 
     def _look(
@@ -276,7 +278,8 @@ def _with_throughput(rating: Rating, candidate: Candidate) -> SizeRating:
     ranks, batch = len(problem.ranks), batch_size_of(problem)
     is_time = goal_named(problem.objective.minimize).is_time
     step_ms = rating.step_ms or (rating.cost if is_time else rating.critical_path_ms)
-    rate = 1000 * ranks * batch / (step_ms + dense_ms) if batch and step_ms else None
+    batches = 1 if problem.is_serving else ranks
+    rate = 1000 * batches * batch / (step_ms + dense_ms) if batch and step_ms else None
     return rating.extended(
         SizeRating,
         ranks=ranks,

@@ -1,10 +1,23 @@
-"""Finds the fewest ranks that train so many samples a second."""
+"""Finds the fewest ranks that train, or the copies that serve, so many samples a second."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ilp_planner.analysis.sizes import Size, SizeRating
+
+
+def in_copies(target: float, size: Size) -> Size:
+    """Each copy serves one batch at a time."""
+
+    def copied(cost: SizeRating) -> SizeRating:
+        if not cost.samples_per_second:
+            return cost
+        copies = math.ceil(target / cost.samples_per_second)
+        return replace(cost, copies=copies, samples_per_second=copies * cost.samples_per_second)
+
+    return replace(size, costs=tuple(map(copied, size.costs)))
 
 
 def meeting(

@@ -110,7 +110,7 @@ def _trials(
             "from planner.evaluate."
         ]
     demands = [table.demand for table in problem.tables if table.demand]
-    unknown = any(
+    unknown = not problem.is_serving and any(
         not (one.bags or one.index_dedup or one.traffic.distinct_share) for one in demands
     )
     return trials_of(request, problem), [

@@ -10,7 +10,14 @@ from ilp_planner.costs.devices import device_named
 from ilp_planner.files.numbers import parse_number, parse_rate, parse_share, parse_size, parse_sizes
 from ilp_planner.files.running import RunningJob, read_running_job
 from ilp_planner.files.saved import load_plan
-from ilp_planner.files.tablelist import DTYPES, KERNELS, OPTIMIZERS, SHARDING_TYPES, canonical
+from ilp_planner.files.tablelist import (
+    DTYPES,
+    KERNELS,
+    OPTIMIZERS,
+    SHARDING_TYPES,
+    WEIGHT_DTYPES,
+    canonical,
+)
 from ilp_planner.problem.conditions import BANDWIDTHS
 from ilp_planner.problem.data import MAX_RANKS, check_size
 from ilp_planner.problem.errors import InvalidInputError
@@ -30,6 +37,11 @@ def read_flags(setup: Setup, goals: Goals, running: RunningJob | None = None) ->
     That comes from the `running` job whose tables are planned, or else from `--previous`.
     """
     spec = parse_flags(setup, goals)
+    if running and spec.inference:
+        raise InvalidInputError(
+            f"{running.path} is of a job that trains, and --inference takes a table list or a "
+            "quantized model. Write its tables to a list."
+        )
     if running:
         return with_running_job(spec, running)
     is_kept = setup.previous and setup.keep_settings
@@ -71,10 +83,12 @@ def parse_flags(setup: Setup, goals: Goals) -> JobSpec:
         batch_size=setup.batch_size,
         optimizer=_choice("--optimizer", setup.optimizer, OPTIMIZERS),
         dense_optimizer=setup.dense_optimizer,
-        dtype=_choice("--dtype", setup.dtype, DTYPES),
+        dtype=_choice("--dtype", setup.dtype, WEIGHT_DTYPES),
         distinct_shares=_distinct_shares(setup.distinct_share or ()),
         index_dedup=setup.index_dedup,
-        poolings=_poolings(setup.pooling or ()),
+        poolings=_by_table("--pooling", setup.pooling or (), "20"),
+        inference=setup.inference,
+        live_rows=_by_table("--live-rows", setup.live_rows or (), "500M", whole=True),
         mean_pooling=setup.mean_pooling,
         output_dtype=_choice("--output-dtype", setup.output_dtype, DTYPES),
         collectives_dtype=_choice("--collectives-dtype", setup.collectives_dtype, DTYPES),
@@ -118,17 +132,19 @@ def _distinct_shares(texts: Iterable[str]) -> dict[str, float]:
     return agreeing(flag, ((n.strip(), parse_share(s, flag, whole=True)) for n, _, s in given))
 
 
-def _poolings(texts: Iterable[str]) -> dict[str, float]:
+def _by_table(
+    flag: str, texts: Iterable[str], example: str, whole: bool = False
+) -> dict[str, float]:
     found = []
     for text in texts:
-        name, _, ids = text.rpartition("=")
+        name, _, number = text.rpartition("=")
         try:
-            found.append((name.strip(), float(parse_number(ids.strip()))))
+            found.append((name.strip(), float(parse_number(number.strip(), whole))))
         except ValueError as error:
             raise InvalidInputError(
-                f"--pooling {text!r}: {ids!r} {error}. Write item=20."
+                f"{flag} {text!r}: {number!r} {error}. Write item={example}."
             ) from None
-    return agreeing("--pooling", found)
+    return agreeing(flag, found)
 
 
 def _runs_as(text: str) -> tuple[str, str]:

@@ -44,7 +44,7 @@ class Setup:
     batch_size: Annotated[int | None, _cluster("Samples per rank. Default: 512.")] = None
     optimizer: Annotated[
         _Text,
-        _cluster("For tables that name none: sgd (default), adagrad, rowwise_adagrad, adam, ..."),
+        _cluster("For tables that name none: sgd (default), adagrad, rowwise_adagrad, frozen, ..."),
     ] = None
     dense_optimizer: Annotated[
         _Text,
@@ -97,7 +97,9 @@ class Setup:
     index_dedup: Annotated[
         bool, _cluster("Sequence tables are sharded with use_index_dedup.", "--index-dedup")
     ] = False
-    dtype: Annotated[_Text, _cluster("For all tables: fp32, fp16 or bf16.")] = None
+    dtype: Annotated[
+        _Text, _cluster("For all tables: fp32, fp16 or bf16; to serve, int8 or int4.")
+    ] = None
     reserve_rank: Annotated[
         _Texts, _cluster("0=4GiB or 0,8-9=4GiB: keep this much more from the tables on some ranks.")
     ] = None
@@ -119,6 +121,12 @@ class Setup:
     runs_as: Annotated[
         _Texts,
         _cluster("What a checkpoint hides: TABLE=column_wise, TABLE=fused_uvm, or one for all."),
+    ] = None
+    inference: Annotated[
+        bool, _cluster("Serve the tables from one process, and train nothing.", "--inference")
+    ] = False
+    live_rows: Annotated[
+        _Texts, _cluster("Rows that virtual tables will hold: 500M for each, or TABLE=500M.")
     ] = None
     output_dtype: Annotated[_Text, _cluster("Of the lookups: fp32 (default), fp16 or bf16.")] = None
     collectives_dtype: Annotated[

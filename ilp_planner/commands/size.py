@@ -128,7 +128,8 @@ def _spec_for(device: str, setup: Setup, goals: Goals, running: RunningJob | Non
     if running and (device or running.ranks_per_host == running.ranks):
         spec = replace(spec, ranks_per_host=setup.ranks_per_host)
     has_own_rates = any(getattr(setup, f"{name}_bandwidth") for name in BANDWIDTHS)
-    if setup.profile is None and spec.preset.profile and not has_own_rates:
+    # The presets have no quantized lookups.
+    if setup.profile is None and spec.preset.profile and not (has_own_rates or spec.inference):
         spec = replace(spec, profile="auto")
     profile_of(spec)  # A device without a preset is refused before any other is sized.
     return spec
@@ -191,7 +192,7 @@ def _unit(specs: Sequence[JobSpec], largest_batch: bool) -> str:
 def _with_price(cost: SizeRating, price: float | None) -> SizeRating:
     if price is None or not cost.samples_per_second:
         return cost
-    hourly = price * cost.ranks
+    hourly = price * cost.ranks * cost.copies
     per_billion = hourly / (cost.samples_per_second * 3600) * 1e9
     return replace(cost, price_per_hour=hourly, price_per_billion=per_billion)
 

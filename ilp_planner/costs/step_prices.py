@@ -59,11 +59,12 @@ class StepPricer:
             # A replica's output is copied once, where a sharded one is copied about three times.
             copies = 3 * self._ranks if option.sharding_type == "data_parallel" else block
             output_bytes = (demand.bags or demand.ids) * run.columns * demand.output_bytes / copies
+            gather_ms = run.fwd_comms_ms if _is_served(option) else 0.0
             price = StepPrice(
                 forward * step.lookup_scale,
                 backward * step.lookup_scale,
                 *links,
-                output_ms=output_bytes * step.output_ns_per_byte / 1e6,
+                output_ms=gather_ms + output_bytes * step.output_ns_per_byte / 1e6,
                 module_ms=step.module_us / 1e3,
                 collective_ms=latency_ms * step.latency_scale + step.group_us / 1e3,
                 kernel_ms=rate.launch_us / 1e3 * step.lookup_scale,
@@ -91,7 +92,10 @@ class StepPricer:
         rate = known or self.profile.lookup("fused")
         assert rate
         is_replica = option.sharding_type == "data_parallel"
-        batches, spread = 1 if is_replica else self._ranks, spread_of(rows, demand)
+        batches, spread = (
+            1 if is_replica or _is_served(option) else self._ranks,
+            spread_of(rows, demand),
+        )
         ids, fetched = demand.ids * batches, option.cache_fetches
         if fetched is None:
             factor = option.cache_factor
@@ -101,13 +105,18 @@ class StepPricer:
         looked_up = sent_ids(demand, rows) * batches * share
         distinct = min(spread.distinct(ids) * distinct_share, run.rows)
         counts = looked_up, demand.bags * batches, distinct, fetched * distinct_share
-        work = lookup_work(demand, (run.rows, run.columns), *counts, rate.least_row_bytes)
+        work = lookup_work(
+            demand,
+            (run.rows * (not demand.live_row_bytes), run.columns),
+            *counts,
+            rate.least_row_bytes,
+        )
         forward, backward = work_ms(work, rate.forward_ns), work_ms(work, rate.backward_ns)
         if not known:
             combine = sum if is_offloaded(option) else max
             forward = combine((forward, run.fwd_compute_ms + run.prefetch_ms))
             backward = combine((backward, run.bwd_compute_ms))
-        return forward, backward * _trains(option)
+        return forward, backward * demand.runs_backward(option.kernel)
 
     def _calls(self, demand: Demand, option: Option, run: Run, ids: float) -> list[_Call]:
         """Lists the collectives that TorchRec runs on a sharded table's output and its gradient."""
@@ -132,7 +141,7 @@ class StepPricer:
 
         Where the profile lacks a link, the shard's collectives take what TorchRec estimates.
         """
-        if self._ranks == 1:
+        if self._ranks == 1 or _is_served(option):
             return (0.0, 0.0, 0.0, 0.0), 0.0
         sends: list[tuple[Collective, Shape, int, float]] = []
         if option.sharding_type == "data_parallel":
@@ -147,7 +156,7 @@ class StepPricer:
                 sends.append((backward, shape, 1, elements * sizes[1]))
         step, times, latency_ms = self.profile.step, [0.0] * 4, 0.0
         for name, shape, is_backward, size in sends:
-            if is_backward and not _trains(option):
+            if is_backward and not demand.gets_gradient(option.kernel):
                 continue
             if (rate := self._rate(name, shape)) is None:
                 own = run.fwd_comms_ms, run.bwd_comms_ms
@@ -200,8 +209,9 @@ def _in_words(shape: Shape) -> str:
     return f"{plural(shape[0], 'host')} of {plural(shape[1], 'rank')}"
 
 
-def _trains(option: Option) -> bool:
-    return not option.kernel.startswith("quant")
+def _is_served(option: Option) -> bool:
+    """One process looks up one batch. Its outputs are copied to one device, with no collective."""
+    return option.kernel.startswith("quant")
 
 
 def pricer_for(problem: Problem, profile: MachineProfile) -> StepPricer:

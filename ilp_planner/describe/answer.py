@@ -19,7 +19,7 @@ _NO_PLAN = {
 _ESTIMATES = {MAX_RANK.name: "the busiest rank", CRITICAL_PATH.name: "the critical path"}
 _PURPOSES = {
     "table_weights": "of weights",
-    "table_state_and_buffers": "of optimizer state and caches",
+    "table_state_and_buffers": "of state and caches",
     "step_buffers": "of a step's buffers",
     "own_batch": "for its own batch",
     "reserved": "reserved",
@@ -45,6 +45,8 @@ def time_of(rating: Rating, measure: str | None = None) -> float | None:
 def source_of_times(ratings: Sequence[Rating], measure: str | None = None) -> str:
     """Says what those times are, as in `predicted by the profile 2x4 CPU`."""
     if (measure := measure or measure_of(ratings)) != STEP_TIME.name:
+        if any(map(is_served, ratings)):
+            return "by our estimate from the devices' bandwidths, not measured"
         return f"by TorchRec's estimate of {_ESTIMATES[measure]}, not measured"
     models = (one.subject.problem.step_model for one in ratings if one.subject)
     names = dict.fromkeys(model.profile for model in models if model)
@@ -64,7 +66,12 @@ def answer(
         return _NO_PLAN[rating.outcome].format(format_list(rating.faults, 1))
     time = f"{format_ms(time_of(rating, measure) or 0)}, {source_of_times([rating], measure)}"
     time = time if measured_ms is None else f"{format_ms(measured_ms)}, measured"
-    return f"{name} {_fit(rating)}. A step's embeddings take {time}."
+    unit = "batch" if is_served(rating) else "step"
+    return f"{name} {_fit(rating)}. A {unit}'s embeddings take {time}."
+
+
+def is_served(rating: Rating) -> bool:
+    return bool(rating.subject and rating.subject.problem.is_serving)
 
 
 def _fit(rating: Rating) -> str:

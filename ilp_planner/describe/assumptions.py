@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from ilp_planner.problem.conditions import BANDWIDTHS
-from ilp_planner.problem.data import Problem, device_tier
+from ilp_planner.problem.data import Problem, Table, device_tier
 from ilp_planner.problem.priced_for import (
     batch_size_of,
     has_old_count,
@@ -34,8 +34,11 @@ def assumption_rows(problem: Problem, varied: str = "") -> dict[str, str]:
         "replicas": _replicas(problem),
         "memory": _OLD_COUNT if has_old_count(problem) else "",
         "bandwidths": _bandwidths(problem),
-        "profile": problem.step_model.profile if problem.step_model else NO_PROFILE,
+        "profile": problem.step_model.profile
+        if problem.step_model
+        else NO_PROFILE * (not problem.is_serving),
         "tables": _tables(problem, demands),
+        "virtual": _virtual(problem),
         "batch": _batch(problem, demands, varied),
         "asked for": _demands_of_the_user(problem),
     }
@@ -72,7 +75,8 @@ def _cluster(problem: Problem, varied: str) -> str:
     }
     if varied == "hbm_bytes":
         del memory["HBM"]
-    if any(option.kernel == "key_value" for table in problem.tables for option in table.options):
+    kernels = {option.kernel for table in problem.tables for option in table.options}
+    if any(kernel == "key_value" or "ssd" in kernel for kernel in kernels):
         memory["SSD"] = [rank.ssd_bytes for rank in ranks]
     each = " and ".join(f"{_span(sizes)} of {tier}" for tier, sizes in memory.items() if any(sizes))
     return f"{name}, {host} to a host" + f", each with {each}" * bool(each)
@@ -113,14 +117,31 @@ def _tables(problem: Problem, demands: list[Demand]) -> str:
     if not demands:
         return words
     types = format_tally(f"of {one.element_bytes * 8:g} bits" for one in demands)
-    optimizers = format_tally(one.optimizer.lower().removeprefix("exact_") for one in demands)
+    if problem.is_serving:
+        return f"{words}; {types}; served by one process"
+    optimizers = format_tally(
+        "frozen" if one.frozen else one.optimizer.lower().removeprefix("exact_") for one in demands
+    )
     return f"{words}; {types}; optimizer: {optimizers}"
+
+
+def _virtual(problem: Problem) -> str:
+    def words(table: Table, demand: Demand) -> str:
+        rows, caches = demand.traffic.live_rows, table.settings.get("key_value_params", {})
+        l1 = f", an L1 cache of {mib:,} MiB" if (mib := caches.get("max_l1_cache_size")) else ""
+        return f"{table.full_name} ({f'{rows:,}' if rows else 'no'} live rows{l1})"
+
+    live = [words(t, t.demand) for t in problem.tables if t.demand and t.demand.live_row_bytes]
+    assumed = "each lookup is assumed to miss the L1 cache"
+    return f"{format_list(live, 3)}; {assumed}" if live else ""
 
 
 def _batch(problem: Problem, demands: list[Demand], varied: str) -> str:
     if not (size := batch_size_of(problem)):
         return ""
-    words = [f"{plural(size, 'sample')} a rank"] * (varied != "batch_size")
+    words = [plural(size, "sample") + " a rank" * (not problem.is_serving)] * (
+        varied != "batch_size"
+    )
     if demands:
         known = sum(one.traffic.distinct_share is not None for one in demands)
         uneven = sum(one.traffic.is_uneven for one in demands)

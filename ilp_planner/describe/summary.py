@@ -8,6 +8,7 @@ from ilp_planner.describe.answer import answer
 from ilp_planner.describe.assumptions import assumption_rows
 from ilp_planner.problem.data import TIERS, Problem, device_tier
 from ilp_planner.problem.goals import format_goal
+from ilp_planner.problem.live_rows import room_in_words
 from ilp_planner.problem.loads import PlanLoads, bytes_by_purpose
 from ilp_planner.problem.rating import Rating, rate_result
 from ilp_planner.problem.result import PlanResult, cost_and_bound
@@ -34,6 +35,8 @@ def plan_rows(result: PlanResult) -> dict[str, str]:
         "kernels": format_tally(option.kernel for option in chosen),
         **_memory_rows(result),
     }
+    if room := room_in_words(result):
+        rows["live rows"] = f"there is room for {room}"
     if sync_ms := PlanLoads(problem, result.placements).sync_ms():
         rows["sync"] = f"{format_ms(sync_ms)} of a step goes to synchronising the groups"
     if any(table.move_bytes for table in problem.tables):
@@ -80,8 +83,9 @@ def _buffer_rows(result: PlanResult, rank: int) -> dict[str, str]:
     weights, state, buffers, batch, _ = (sizes[rank] for sizes in purposes.values())
     if not buffers + batch:
         return {}
+    other = "scales, padding and caches" if result.problem.is_serving else "state"
     rows = {
-        "of that": f"{format_bytes(weights)} of weights, {format_bytes(state)} of state, and "
+        "of that": f"{format_bytes(weights)} of weights, {format_bytes(state)} of {other}, and "
         f"{format_bytes(buffers)} of a step's buffers",
         "own batch": f"{format_bytes(batch)} more on every rank, for its ids and embeddings",
     }
@@ -91,6 +95,8 @@ def _buffer_rows(result: PlanResult, rank: int) -> dict[str, str]:
 
 
 def what_shrinks_buffers(problem: Problem) -> str:
+    if problem.is_serving:
+        return "buffers shrink with a smaller batch"
     words = "buffers shrink with a smaller batch, which more ranks allow at the same global batch"
     demands = [table.demand for table in problem.tables if table.demand]
     if any(not one.bags and not one.sends_distinct for one in demands) and problem.device == "cuda":

@@ -14,7 +14,8 @@ from ilp_planner.wording import format_list
 REQUIRED = ("name", "rows", "dim")
 SHARES = ("cache_load_factor", "distinct_share")
 RATIOS = ("row_skew", "peak_ratio")
-NUMERIC = ("rows", "dim", "pooling", "min_partition", *SHARES, *RATIOS)
+VIRTUAL = ("live_rows", "buckets", "max_l1_cache_size", "l2_cache_size")
+NUMERIC = ("rows", "dim", "pooling", "min_partition", *SHARES, *RATIOS, *VIRTUAL)
 _ALIASES = {
     "name": ("table", "table_name"),
     "rows": ("num_embeddings", "num_rows"),
@@ -27,6 +28,8 @@ _ALIASES = {
     "sharding_types": ("types", "allowed_types", "allowed_sharding_types", "sharding_type"),
     "kernels": ("compute_kernels", "allowed_kernels", "compute_kernel", "kernel"),
     "distinct_share": ("unique_share",),
+    "buckets": ("total_num_buckets", "num_buckets"),
+    **dict.fromkeys(("live_rows", "max_l1_cache_size", "l2_cache_size"), ()),
     **dict.fromkeys(("min_partition", "cache_load_factor", *RATIOS), ()),
 }
 _COLUMNS = {
@@ -99,7 +102,7 @@ def unit_named(remark: str, column: str | None) -> Decimal | None:
     """Returns the factor that a remark stands for, or None if the remark is not known."""
     if not (words := _FILLERS.sub("", remark)):
         return Decimal(1)
-    if words in ("k", "m", "b") and column != "rows":
+    if words in ("k", "m", "b") and column not in ("rows", "live_rows"):
         return None  # In `pooling (K)`, the letter is more likely a symbol than a unit.
     powers = (power for power, names in _POWERS.items() if re.fullmatch(names, words))
     return next((Decimal(10) ** power for power in powers), None)
@@ -152,7 +155,7 @@ def read_header(labels: Sequence[str], where: str) -> Header:
 
 
 def _names_a_unit(label: Label) -> bool:
-    is_of_rows = label.column == "rows" and _OTHER_UNITS_OF_ROWS.search(label.remark)
+    is_of_rows = label.column in ("rows", "live_rows") and _OTHER_UNITS_OF_ROWS.search(label.remark)
     return bool(is_of_rows or _OTHER_UNITS.search(label.remark))
 
 

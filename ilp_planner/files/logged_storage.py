@@ -5,14 +5,15 @@ those two are counted depends on the release and on the pipeline, but is the sam
 a log. So each way is tried, and the one that explains the most tables is taken.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
+from statistics import mode
 
 import numpy as np
 
 from ilp_planner.files.planner_logs import LoggedTable, PlannerLog
 from ilp_planner.problem.arrays import Ints
-from ilp_planner.problem.data import USUAL_RANKS_PER_HOST
+from ilp_planner.problem.data import USUAL_RANKS_PER_HOST, is_virtual
 from ilp_planner.wording import GIB
 
 _ROUNDING_BYTES, _ROUNDING_IDS = 0.0005 * GIB, 0.0005
@@ -30,12 +31,14 @@ class Storage:
     Attributes:
         is_explained: Its figure fits these two. If it fits none, they are the commonest.
         is_certain: It fits no others. A small table's figure is rounded too much for that.
+        l1_mib: The L1 cache of a virtual table on each rank, if TorchRec counted one.
     """
 
     dtype: str
     optimizer: str | None
     is_explained: bool
     is_certain: bool
+    l1_mib: int | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,23 @@ _COUNTINGS = [
 
 
 def storage_of(log: PlannerLog) -> list[Storage]:
+    """A virtual table's figure has only its L1 cache, ids and outputs. It shows no dtype."""
+    plain = tuple(table for table in log.tables if not is_virtual(table.kernel))
+    found = _of_plain_tables(replace(log, tables=plain)) if plain else []
+    usual, rest = mode([one.dtype for one in found] or ["fp32"]), iter(found)
+    return [
+        Storage(usual, None, True, False, _l1_mib(log, t)) if is_virtual(t.kernel) else next(rest)
+        for t in log.tables
+    ]
+
+
+def _l1_mib(log: PlannerLog, table: LoggedTable) -> int | None:
+    _, _, _, ids, _, outputs, _ = _figures(log, table, _Counting(1, None, True))
+    cache_bytes = table.hbm_bytes - ids * _ID_BYTES - outputs * _ELEMENT_BYTES["fp32"]
+    return max(0, round(cache_bytes / log.ranks / 2**20)) or None
+
+
+def _of_plain_tables(log: PlannerLog) -> list[Storage]:
     fits = max((_fits(log, one) for one in _COUNTINGS), key=lambda some: some.any(axis=1).sum())
     sizes = np.array([_ELEMENT_BYTES[dtype] for dtype, _ in _KINDS])
     elements = np.array([float(table.rows * table.dim) for table in log.tables])

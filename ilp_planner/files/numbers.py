@@ -22,6 +22,8 @@ _PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 @lru_cache(maxsize=2**16)
 def _readings(text: str) -> tuple[dict[str, Decimal], str]:
     """Returns the value under each decimal mark with which it makes sense, and any k, m or b."""
+    if power := re.fullmatch(r"(2|10) ?(?:\^|\*\*) ?(\d\d?)", text.strip()):
+        return {mark: Decimal(int(power[1]) ** int(power[2])) for mark, _ in _LOCALES}, ""
     if not (found := _NUMBER.fullmatch(_SPACED.sub("", text.strip().lower()))):
         return {}, ""
     values = {}
@@ -49,7 +51,7 @@ def parse_number(
     likely: str = ".",
     unit: Decimal = Decimal(1),
 ) -> Decimal:
-    """Reads a number such as `2.5`, `2,5`, `40,000,000`, `4e7` or `40M`, or raises a ValueError.
+    """Reads a number such as `2,5`, `40,000,000`, `4e7`, `2^40` or `40M`, or raises a ValueError.
 
     `1,234` could be either of two numbers. That is settled by `mark`, the decimal mark that the
     file is known to use. Without one, the `likely` mark is trusted only if it makes a count into

@@ -11,9 +11,9 @@ from typing import Any
 from ilp_planner.files.checkpoints import Checkpoint, SavedTensor, read_checkpoint, table_in
 from ilp_planner.files.logged_storage import Storage, storage_of
 from ilp_planner.files.planner_logs import HOW_TO_LOG, LoggedTable, PlannerLog, read_log
-from ilp_planner.files.tablelist import DTYPES, TableSpec
-from ilp_planner.problem.data import LAYOUT_OF_TYPE, check_size
-from ilp_planner.problem.diff import Shardings, TableSharding
+from ilp_planner.files.tablelist import DTYPES, TableSpec, VirtualSpec
+from ilp_planner.problem.data import LAYOUT_OF_TYPE, check_size, is_key_value, is_virtual
+from ilp_planner.problem.diff import Shardings, TableSharding, in_buckets
 from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.matching import Key, full_name, match_tables
 from ilp_planner.wording import format_list
@@ -101,10 +101,10 @@ def _named_apart(path: str, tables: Sequence[LoggedTable]) -> Iterator[LoggedTab
 def _of_log(path: str, log: PlannerLog) -> RunningJob:
     check_size(len(log.tables), log.ranks)
     for table in log.tables:
-        if table.kernel.startswith("quant") or "virtual" in table.kernel:
+        if table.kernel.startswith("quant"):
             raise InvalidInputError(
                 f"In {path}, table {table.full_name} has the {table.kernel} kernel, whose tables "
-                "a log does not describe well enough to plan. Plan from the model."
+                "a log does not describe well enough to plan. Give a table list with --inference."
             )
     log, storage = replace(log, tables=tuple(_named_apart(path, log.tables))), storage_of(log)
     share = round(log.reserved_bytes / log.hbm_bytes, 4) if log.hbm_bytes else 0.0
@@ -135,12 +135,13 @@ def _logged_spec(path: str, log: PlannerLog, table: LoggedTable, storage: Storag
         dtype=storage.dtype,
         optimizer=storage.optimizer,
         sharding_types=(table.sharding_type,) if _keeps_its_type(table) else (),
-        kernels=(table.kernel,) if table.kernel == "key_value" else (),
+        kernels=(table.kernel,) if is_key_value(table.kernel) else (),
         place=f"table {table.full_name} of {path}",
         module=module,
         is_weighted=table.is_weighted,
         bags=table.bags / table.features,
         batch_size=int(own_batch) if own_batch and own_batch != log.batch_size else None,
+        virtual=VirtualSpec(None, storage.l1_mib) if is_virtual(table.kernel) else None,
     )
 
 
@@ -154,6 +155,8 @@ def _logged_sharding(table: LoggedTable) -> TableSharding:
     kind, ranks = table.sharding_type, table.ranks
     if kind == "data_parallel":
         return TableSharding(kind, table.kernel, ranks, (), ())
+    if is_virtual(table.kernel):
+        return in_buckets((table.rows, table.dim), table.rows, len(ranks), table.kernel)
     blocks = table.dim // table.width
     pieces = max(1, len(ranks) // blocks)
     if kind == "grid_shard":
@@ -182,6 +185,11 @@ def _doubts_of_log(
         yield "dtype", f"--dtype {storage[0].dtype}, which the storage column leaves open"
     if any(found.optimizer == "adagrad" for found in storage):
         yield "optimizer", "--optimizer adagrad, for tables with one moment"
+    if virtual := [table.full_name for table in tables if is_virtual(table.kernel)]:
+        yield (
+            "live_rows",
+            f"no L2 cache, and no live rows, in {format_list(virtual, 3)} (--live-rows)",
+        )
     if kept := dict.fromkeys(t.sharder for t in tables if t.sharder not in _PLAIN_SHARDERS):
         names = format_list(kept, 3)
         yield "constraints", f"only the logged sharding type under {names} (--no-keep-constraints)"
@@ -194,6 +202,11 @@ def _of_checkpoint(checkpoint: Checkpoint) -> RunningJob:
             f"{format_list(checkpoint.tensors, 3) or 'no tensors'}."
         )
     check_size(len(weights), checkpoint.ranks)
+    if ids := next((key for key in checkpoint.tensors if key.endswith(".weight_id")), None):
+        raise InvalidInputError(
+            f"In {checkpoint.path}, {ids.removesuffix('.weight_id')} is a virtual table, of which "
+            "a checkpoint shows neither the id space nor the caches. Give the job's log."
+        )
     states: dict[Key, dict[str, SavedTensor]] = defaultdict(dict)
     sequences = set()
     for name, tensor in checkpoint.tensors.items():

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NoReturn
 
-from ilp_planner.files.columns import NUMERIC, RATIOS, SHARES, Record, label_warnings
+from ilp_planner.files.columns import NUMERIC, RATIOS, SHARES, VIRTUAL, Record, label_warnings
 from ilp_planner.files.numbers import decimal_marks, parse_number
 from ilp_planner.files.records import Listing, read_listing
 from ilp_planner.files.text import PathLike
 from ilp_planner.files.totals import Size, find_totals, is_named_as_total
-from ilp_planner.problem.data import LAYOUT_OF_TYPE
+from ilp_planner.problem.data import LAYOUT_OF_TYPE, is_virtual
 from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.traffic import TableTraffic
 from ilp_planner.wording import format_list
 
 MAX_ROWS, MAX_DIM, MAX_POOLING, MAX_FEATURES = 10**12, 2**16, 10**6, 1000
-MAX_RATIO = 10**6
+MAX_RATIO, MAX_ID_SPACE, MAX_VIRTUAL_ELEMENTS = 10**6, 2**52, 2**59
 
 
 def _spellings(names: Iterable[str], **others: str) -> dict[str, str]:
@@ -35,6 +35,7 @@ OPTIMIZERS = _spellings(
         "lamb",
         "partial_rowwise_lamb",
         "lars_sgd",
+        "frozen",
     ),
     exactsgd="sgd",
     exactadagrad="adagrad",
@@ -56,6 +57,7 @@ DTYPES = _spellings(
     half="fp16",
     bfloat16="bf16",
 )
+WEIGHT_DTYPES = DTYPES | _spellings(("int8", "int4"), qint8="int8", quint4x2="int4")
 SHARDING_TYPES = _spellings(
     LAYOUT_OF_TYPE,
     tw="table_wise",
@@ -66,8 +68,22 @@ SHARDING_TYPES = _spellings(
     twcw="table_column_wise",
     grid="grid_shard",
 )
-KERNELS = _spellings(("dense", "fused", "fused_uvm", "fused_uvm_caching", "key_value"))
+KERNELS = _spellings(
+    (
+        *("dense", "fused", "fused_uvm", "fused_uvm_caching", "key_value"),
+        *("dram_virtual_table", "ssd_virtual_table", "quant", "quant_uvm", "quant_uvm_caching"),
+    )
+)
 _BLANKS = ("", "-", "n/a", "na", "null")
+
+
+@dataclass(frozen=True)
+class VirtualSpec:
+    """A virtual table's settings. Its L1 cache is in MiB, and its L2 cache in GiB."""
+
+    buckets: int | None = None
+    max_l1_cache_size: int | None = None
+    l2_cache_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +116,7 @@ class TableSpec:
     is_weighted: bool = False
     bags: float = 1.0
     batch_size: int | None = None
+    virtual: VirtualSpec | None = None
 
 
 def canonical(word: str, spellings: Mapping[str, str]) -> str:
@@ -254,7 +271,9 @@ class _Cells:
         for column in self.record.header.positions:
             if self.text(column).startswith("="):
                 self.refuse(column, "is a formula with no saved result. Save it in a spreadsheet")
-        rows, dim = self.number("rows", MAX_ROWS, True), self.number("dim", MAX_DIM, True)
+        virtual, dim = self.virtual(), self.number("dim", MAX_DIM, True)
+        most = min(MAX_ID_SPACE, MAX_VIRTUAL_ELEMENTS // dim) if virtual else MAX_ROWS
+        rows = self.number("rows", most, True)
         features, pooling = self.features(name)
         factor = self.number("cache_load_factor", 1) if self.text("cache_load_factor") else None
         if factor in (0, 1):
@@ -266,7 +285,7 @@ class _Cells:
             pooling=pooling,
             features=features,
             mode=(*self.words("mode", _MODES, 1), "sum")[0],
-            dtype=(*self.words("dtype", DTYPES, 1), "fp32")[0],
+            dtype=(*self.words("dtype", WEIGHT_DTYPES, 1), "fp32")[0],
             optimizer=(*self.words("optimizer", OPTIMIZERS, 1), None)[0],
             sharding_types=self.words("sharding_types", SHARDING_TYPES),
             kernels=self.words("kernels", KERNELS),
@@ -276,7 +295,17 @@ class _Cells:
             cache_load_factor=factor,
             place=self.record.place,
             traffic=self.traffic(),
+            virtual=virtual,
         )
+
+    def virtual(self) -> VirtualSpec | None:
+        """A table is virtual if it names such a kernel, or fills in a column for those."""
+        given = {
+            name: int(self.number(name, MAX_ID_SPACE, True)) for name in VIRTUAL if self.text(name)
+        }
+        if not (given or any(map(is_virtual, self.words("kernels", KERNELS)))):
+            return None
+        return VirtualSpec(*map(given.get, VIRTUAL[1:]))
 
     def traffic(self) -> TableTraffic | None:
         given: dict[str, Any] = {}
@@ -284,6 +313,8 @@ class _Cells:
             given["distinct_share"] = self.number("distinct_share", math.inf)
             if not 1e-12 <= given["distinct_share"] <= 1:
                 self.refuse("distinct_share", "must be above 0 and at most 1: write 0.024 or 2.4%")
+        if self.text("live_rows"):
+            given["live_rows"] = self.number("live_rows", MAX_ROWS, True)
         for column in RATIOS:
             if text := self.text(column):
                 given[column] = self.number(column, MAX_RATIO)

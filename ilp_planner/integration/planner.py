@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.planner import EmbeddingShardingPlanner, stats
 from torchrec.distributed.planner.perf_models import NoopPerfModel, NoopStorageModel
+from torchrec.distributed.planner.storage_reservations import InferenceStorageReservation
 from torchrec.distributed.planner.types import (
     ParameterConstraints,
     PlannerError,
@@ -24,7 +25,7 @@ from ilp_planner.adapter.read import ascend
 from ilp_planner.adapter.read.demand import Traffic
 from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
 from ilp_planner.adapter.read.hardware import device_bytes_by_rank, within_devices
-from ilp_planner.adapter.read.tables import constraints_by_name
+from ilp_planner.adapter.read.tables import constraints_by_name, find_tables, is_served
 from ilp_planner.adapter.write.attached import attach_profile
 from ilp_planner.adapter.write.options import search_space
 from ilp_planner.files.profiles import ProfileLike
@@ -226,15 +227,21 @@ def request_of(
 ) -> Request:
     """Returns the planner's arguments and this model, as the pipeline takes them."""
     stock = compat.planner_state(planner)
+    sharders = get_default_sharders() if sharders is None else sharders
+    reservation = stock.storage_reservation
+    if "storage_reservation" not in planner._given and is_served(
+        find_tables(module, sharders, {}).values()
+    ):
+        reservation = InferenceStorageReservation(compat.reserved_share(reservation))
     return Request(
         **vars(planner._settings),
         module=module,
-        sharders=get_default_sharders() if sharders is None else sharders,
+        sharders=sharders,
         topology=within_devices(stock.topology, planner._device_bytes),
         batch_size=stock.batch_size,
         constraints=stock.constraints or {},
         enumerator=stock.enumerator if "enumerator" in planner._given else None,
-        reservation=stock.storage_reservation,
+        reservation=reservation,
         proposers=stock.proposers if planner._given & {"proposer", "partitioner"} else (),
         partitioner=stock.partitioner,
         callbacks=stock.callbacks,

@@ -31,6 +31,12 @@ def stand_in_step(job: Job, result: PlanResult) -> ShardedStep:
             f"Table {quantized[0].full_name} is quantized for inference, and only training steps "
             "can be measured."
         )
+    for table in result.problem.tables:
+        if table.demand and (table.demand.frozen or table.demand.live_row_bytes):
+            raise InvalidInputError(
+                f"Table {table.full_name} is frozen or virtual, and a plain table cannot stand in "
+                "for that. Give the model and its batches."
+            )
     modules = {
         path: stand_in_collection(tables)
         for path, tables in tables_by_module(result.problem).items()

@@ -12,11 +12,11 @@ from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_
 from torchrec.distributed.types import CommOp
 
 from ilp_planner.adapter import compat
-from ilp_planner.adapter.read.tables import TableFacts, find_tables
+from ilp_planner.adapter.read.building import TORCH_DTYPES
+from ilp_planner.adapter.read.demand import traffic_of
+from ilp_planner.adapter.read.tables import TableFacts, find_tables, is_served
 from ilp_planner.planning.request import Request
-from ilp_planner.problem.data import USUAL_RANKS_PER_HOST
-
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+from ilp_planner.problem.data import USUAL_RANKS_PER_HOST, is_virtual
 
 
 def with_ranks(request: Request, ranks: int, ranks_per_host: int | None = None) -> Request:
@@ -51,7 +51,8 @@ def meta_copy(
 ) -> nn.Parameter:
     """Returns weights that hold no memory, and keep the optimizer that was declared for these."""
     shape = weight.shape[0] * times_rows, *weight.shape[1:]
-    made = nn.Parameter(torch.empty(shape, dtype=dtype or weight.dtype, device="meta"))
+    empty = torch.empty(shape, dtype=dtype or weight.dtype, device="meta")
+    made = nn.Parameter(empty, weight.requires_grad)
     vars(made).update(vars(weight))
     return made
 
@@ -60,11 +61,13 @@ def with_weights(
     request: Request, tables: Iterable[TableFacts], change: Callable[[torch.Tensor], nn.Parameter]
 ) -> Request:
     """Copies the model, sharing every tensor with it but for these tables' changed weights."""
-    memo: dict[int, Any] = {
-        id(t): t for t in (*request.module.parameters(), *request.module.buffers())
-    }
-    memo.update({id(table.weight): change(table.weight) for table in tables})
-    return replace(request, module=copy.deepcopy(request.module, memo))
+    changed = {id(table.weight): change(table.weight) for table in tables}
+    return replace(request, module=_copy_with(request.module, changed))
+
+
+def _copy_with(module: nn.Module, changed: dict[int, Any]) -> nn.Module:
+    kept: dict[int, Any] = {id(one): one for one in (*module.parameters(), *module.buffers())}
+    return copy.deepcopy(module, kept | changed)
 
 
 def with_all_weights(request: Request, change: Callable[[torch.Tensor], nn.Parameter]) -> Request:
@@ -72,8 +75,24 @@ def with_all_weights(request: Request, change: Callable[[torch.Tensor], nn.Param
     return with_weights(request, tables.values(), change)
 
 
+def with_twice_the_rows(request: Request) -> Request:
+    """A virtual table gets twice the live rows too."""
+    tables = find_tables(request.module, request.sharders, request.constraints).values()
+    known = {table.full_name: traffic_of(table, request.traffic) for table in tables}
+    live = {n: replace(t, live_rows=2 * t.live_rows) for n, t in known.items() if t.live_rows}
+    request = replace(request, traffic={**request.traffic, **live})
+    if not is_served(tables):
+        return with_weights(request, tables, lambda weight: meta_copy(weight, times_rows=2))
+    memo: dict[int, Any] = {}
+    for table in tables:  # Its sharder hands out copies of these buffers.
+        for name, buffer in table.module.named_buffers():
+            if name.endswith(f".{table.name}.weight"):
+                memo[id(buffer)] = meta_copy(table.weight, times_rows=2).data
+    return replace(request, module=_copy_with(request.module, memo))
+
+
 def with_dtype(request: Request, dtype: str) -> Request:
-    changed = with_all_weights(request, lambda weight: meta_copy(weight, _DTYPES[dtype]))
+    changed = with_all_weights(request, lambda weight: meta_copy(weight, TORCH_DTYPES[dtype]))
     return replace(changed, dtype=dtype)
 
 
@@ -97,9 +116,11 @@ def with_collectives(request: Request, dtype: str) -> Request:
 
 
 def unconstrained(request: Request) -> Request:
-    """Lets every table have any sharding type and kernel that its sharder offers."""
+    """Lets each table but a virtual one have any type and kernel that its sharder offers."""
     constraints = {
-        name: replace(one, sharding_types=None, compute_kernels=None)
+        name: one
+        if any(map(is_virtual, one.compute_kernels or ()))
+        else replace(one, sharding_types=None, compute_kernels=None)
         for name, one in request.constraints.items()
     }
     return replace(request, constraints=constraints)

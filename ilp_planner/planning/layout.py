@@ -11,7 +11,7 @@ from ilp_planner.analysis.growth import growth_left
 from ilp_planner.analysis.repricing import repriced
 from ilp_planner.analysis.verification import Verdict, verdict_of
 from ilp_planner.files.profiles import PRESETS, ProfileLike
-from ilp_planner.planning.changes import meta_copy, with_all_weights
+from ilp_planner.planning.changes import with_twice_the_rows
 from ilp_planner.planning.checking import check_plan
 from ilp_planner.planning.growth import stretched
 from ilp_planner.planning.pricing import catalog_of, problem_of
@@ -91,7 +91,7 @@ def verify_layout(
     now = check_layout(saved, base, request)
     if now.plan is None:
         return rate_plan(base, None, now.table_faults).extended(Verdict), now.findings
-    twice = with_all_weights(request, lambda weight: meta_copy(weight, times_rows=2))
+    twice = with_twice_the_rows(request)
     doubled, findings = check_layout(saved, base, twice), list(now.findings)
     problem = repriced(
         now.problem, profile or _preset_of(base), chosen_kernels(now.problem, now.plan)

@@ -44,12 +44,15 @@ def shape_faults(problem: Problem, tables: Mapping[TableKey, TableFacts]) -> lis
     """A plan may list a module under its later paths too. The runtime reads only the first."""
     repeated = {path for table in tables.values() for path in table.other_paths}
     saved = {
-        t.full_name: (t.rows, t.dim, t.weight_bytes)
+        t.full_name: (t.rows, t.dim, 0 if t.demand and t.demand.live_row_bytes else t.weight_bytes)
         for t in problem.tables
         if t.module not in repeated
     }
     given = {
-        table.full_name: (*table.weight.shape, get_tensor_size_bytes(table.weight))
+        table.full_name: (
+            *table.weight.shape,
+            0 if table.is_virtual else get_tensor_size_bytes(table.weight),
+        )
         for table in tables.values()
     }
 

@@ -13,6 +13,7 @@ from ilp_planner.planning.replanning import lost_checkpoints
 from ilp_planner.planning.request import Request
 from ilp_planner.problem.data import chosen_kernels
 from ilp_planner.problem.goals import goal_named
+from ilp_planner.problem.live_rows import room_in_words
 from ilp_planner.problem.result import PlanResult, cost_and_bound
 from ilp_planner.solver.stopping import Deadline
 from ilp_planner.wording import format_list
@@ -30,7 +31,16 @@ def review(request: Request, catalog: Catalog, result: PlanResult, deadline: Dea
         *doubts_of(request.profile, result.problem, kernels, model.device),
         *(_short_timeout(catalog, result, request, deadline) if deadline.cut_short else ()),
         *gain_of_dedup(catalog, result),
+        *_room_for_rows(result),
     ]
+
+
+def _room_for_rows(result: PlanResult) -> Iterator[str]:
+    if room := room_in_words(result):
+        yield (
+            f"No memory is set aside for the live rows of virtual tables. There is room for "
+            f"{room}. To plan for them, give TableTraffic(live_rows=...) or --live-rows."
+        )
 
 
 def _short_timeout(

@@ -12,7 +12,7 @@ from ilp_planner.analysis.probing import rank_counts
 from ilp_planner.analysis.repricing import doubts_of
 from ilp_planner.analysis.sizes import Size, SizeRating, Sizing
 from ilp_planner.analysis.sizing import Candidate, Sizer, without_and_with_offloading
-from ilp_planner.analysis.throughput import meeting
+from ilp_planner.analysis.throughput import in_copies, meeting
 from ilp_planner.analysis.what_if import Notify
 from ilp_planner.describe.assumptions import assumption_rows
 from ilp_planner.planning.changes import with_batch_size
@@ -52,6 +52,7 @@ def size_workload(
         return build(count, request.batch_size)
 
     counts = rank_counts(host, ascend.MAX_RANKS if request.ascend_range else MAX_RANKS)
+    counts = list(range(1, host + 1)) if problem.is_serving else counts
     most_batch = ascend.MAX_BATCH_SIZE if request.ascend_range else MAX_BATCH_SIZE
     searches: dict[str, Callable[[Sizer], Size]] = {
         "ranks": lambda sizer: sizer.fewest_ranks(at_batch, counts, problem),
@@ -64,7 +65,9 @@ def size_workload(
     def rate(count: int) -> SizeRating:
         return Sizer(True, one.step(one.work), notify).rated(at_batch, count)
 
-    if target and unit == "ranks":
+    if target and problem.is_serving:
+        sizes = tuple(in_copies(target, size) for size in sizes)
+    elif target and unit == "ranks":
         sizes = sizes[0], meeting(target, sizes[1], counts, rate)
     if traced.is_cut_short:
         sizes = tuple(replace(size, proved=False) for size in sizes)

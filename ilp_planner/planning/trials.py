@@ -58,6 +58,7 @@ def trials_of(request: Request, problem: Problem) -> dict[str, Trial]:
         len(problem.ranks) > problem.ranks_per_host
         and not problem.replicas
         and problem.device == "cuda"
+        and not problem.is_serving
     ):
         trials["2D groups"] = partial(_in_groups, request)
     return trials
@@ -68,7 +69,9 @@ def _changes(request: Request, problem: Problem) -> Iterator[tuple[Change, Calla
     demands: list[Demand] = [table.demand for table in problem.tables if table.demand]
     tables = list(find_tables(request.module, request.sharders, request.constraints).values())
     if limited := [
-        t for t in tables if t.constraint.sharding_types or t.constraint.compute_kernels
+        t
+        for t in tables
+        if (t.constraint.sharding_types or t.constraint.compute_kernels) and not t.is_virtual
     ]:
         names = format_list((table.full_name for table in limited), 3)
         flag = "--no-keep-constraints"
@@ -77,6 +80,8 @@ def _changes(request: Request, problem: Problem) -> Iterator[tuple[Change, Calla
             Change(f"lifting the constraints of {names}", flag, line, frees_shards=True),
             partial(unconstrained, request),
         )
+    if problem.is_serving:  # The other changes are for training.
+        return
     if any("keep_training" in note for table in problem.tables for note in table.notes):
         yield _FREE_TRAINING, partial(replace, request, keep_training=False)
     if request.previous is not None and request.keep_checkpoints:

@@ -10,7 +10,7 @@ from ilp_planner.adapter import compat
 from ilp_planner.adapter.read import ascend, building
 from ilp_planner.adapter.read.demand import Traffic, checked_traffic, traffic_of
 from ilp_planner.adapter.read.reserved import reserved_in
-from ilp_planner.adapter.read.tables import find_tables
+from ilp_planner.adapter.read.tables import TableFacts, find_tables, is_served
 from ilp_planner.files.tablelist import TableSpec
 from ilp_planner.planning.changes import unconstrained, with_collectives, with_dtype, with_outputs
 from ilp_planner.planning.request import Request, read_previous
@@ -53,7 +53,8 @@ def parts_of(tables: Sequence[TableSpec], spec: JobSpec) -> dict[str, Any]:
     for name in spec.poolings.keys() - {"", *names}:
         raise InvalidInputError(f"--pooling names no table {name!r}. {suggest(name, names)}")
     tables = [_under_flags(table, spec) for table in tables]
-    module, constraints = building.build_model(tables)
+    outputs = spec.output_dtype or "fp32"
+    module, constraints = building.build_model(tables, outputs if spec.inference else None)
     traffic = {table.name: table.traffic for table in tables if table.traffic}
     return {"module": module, "constraints": constraints, "traffic": traffic}
 
@@ -96,6 +97,8 @@ def build_workload(parts: Mapping[str, Any], spec: JobSpec, **settings: Any) -> 
     found, rules, optimizers = find_tables(parts["module"], sharders, {}), spec.rules, {}
     listed = checked_traffic(parts.get("traffic"))
     traffic = _with_shares(listed, [name for _, name in found], spec.distinct_shares)
+    is_serving = is_served(found.values())
+    _check_serving(spec, is_serving)
     if earlier:
         before = tables_before(earlier, {key: one.weight.shape[1] for key, one in found.items()})
         rules = rules_after(earlier, rules, before)
@@ -108,14 +111,17 @@ def build_workload(parts: Mapping[str, Any], spec: JobSpec, **settings: Any) -> 
         dims = {key: one.weight.shape[1] for key, one in found.items()}
         keys = match_tables({key: table.dim for key, table in logged.items()}, dims)
         optimizers = {new: logged[old].optimizer for old, new in keys.items()}
+    traffic = _with_live_rows(traffic, list(found.values()), spec.live_rows)
     lacking = building.declare_missing_optimizers(
-        found.values(), lambda key: spec.optimizer or optimizers.get(key)
+        () if is_serving else found.values(), lambda key: spec.optimizer or optimizers.get(key)
     )
     reserve = _DEFAULT_RESERVE if spec.reserve is None else spec.reserve
     dense = (reserved_in(earlier).traced, batch_size_of(earlier) or 1) if earlier else ()
     reservation = building.build_reservation(reserve, spec.rank_reserves, *dense)
     if (spec.running or spec.before) and spec.reserve is not None:
         reservation = building.AsLogged(reserve, spec.logged_reserve, spec.rank_reserves)
+    if is_serving:
+        reservation = building.ForServing(reserve, spec.rank_reserves)
     # The plan that runs may stay as it is. Only `--previous` asks that its checkpoints load.
     previous = spec.previous or (spec.running.shardings if spec.running else None)
     if spec.before:  # It has been read already, and a log may be large.
@@ -143,7 +149,10 @@ def build_workload(parts: Mapping[str, Any], spec: JobSpec, **settings: Any) -> 
         **settings,
     )
     request = request if spec.keep_constraints else unconstrained(request)
-    request = with_dtype(request, spec.dtype) if spec.dtype else request
+    if spec.dtype:
+        request = (
+            replace(request, dtype=spec.dtype) if is_serving else with_dtype(request, spec.dtype)
+        )
     request = with_outputs(request, spec.output_dtype) if spec.output_dtype else request
     request = (
         with_collectives(request, spec.collectives_dtype) if spec.collectives_dtype else request
@@ -154,8 +163,37 @@ def build_workload(parts: Mapping[str, Any], spec: JobSpec, **settings: Any) -> 
         given["storage_reservation"] = None if is_default else request.reservation
         ascend.check_arguments(given, request.space)
     compat.warn_if_untested()
-    args = parts.get("args")
+    args = None if is_serving else parts.get("args")
     return Workload(request, spec, args, tuple(_assumed(spec, request, bool(lacking), bool(args))))
+
+
+def _check_serving(spec: JobSpec, is_serving: bool) -> None:
+    if not is_serving and (spec.inference or spec.dtype in ("int8", "int4")):
+        raise InvalidInputError(
+            "The factory's model is not quantized, so it cannot be served. Return it from "
+            "TorchRec's quantize_inference_model, or give a table list."
+        )
+    for_training = {
+        "--collectives-dtype": spec.collectives_dtype,
+        "--index-dedup": spec.index_dedup,
+    }
+    if is_serving and (given := [flag for flag, value in for_training.items() if value]):
+        raise InvalidInputError(f"{given[0]} is for training. Leave it out, to serve.")
+
+
+def _with_live_rows(
+    traffic: Traffic, tables: Sequence[TableFacts], given: Mapping[str, float]
+) -> dict[str, TableTraffic]:
+    found, virtual = dict(traffic), [table for table in tables if table.is_virtual]
+    names = [name for table in virtual for name in table.names]
+    for name in given.keys() - {*names, *([""] if virtual else [])}:
+        raise InvalidInputError(
+            f"--live-rows names no virtual table {name!r}. {suggest(name, names)}"
+        )
+    for table in virtual:
+        if rows := next((given[name] for name in (*table.names, "") if name in given), None):
+            found[table.full_name] = replace(traffic_of(table, traffic), live_rows=int(rows))
+    return found
 
 
 def _with_shares(

@@ -16,7 +16,7 @@ from ilp_planner.problem.step import Demand, StepModel, StepPrice
 from ilp_planner.problem.validation import require_number, require_whole
 from ilp_planner.wording import format_list, suggest
 
-OTHER_PATHS = "other_paths"
+OTHER_PATHS, BUCKETS = "other_paths", "buckets"
 MAX_TABLES = 50_000
 MAX_RANKS = 16_384
 MAX_BYTES = 2**53
@@ -260,6 +260,7 @@ class Problem:
             a time then counts the synchronisation of the groups.
         rising_hosts: Lists like those of `host_order`, along which the hosts' numbers rise.
         conditions: What it was priced for, if that is known. Only its prices are compared.
+        is_serving: One process looks up one batch, and gathers all outputs on one device.
     """
 
     tables: tuple[Table, ...]
@@ -279,6 +280,7 @@ class Problem:
     replicas: Replicas | None = None
     conditions: Conditions | None = field(default=None, compare=False)
     rising_hosts: tuple[tuple[str, ...], ...] = ()
+    is_serving: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tables", tuple(self.tables))
@@ -432,13 +434,26 @@ def device_tier(device: str) -> str:
     return "ddr" if device == "cpu" else "hbm"
 
 
+def is_virtual(kernel: str) -> bool:
+    """Whether the kernel keeps only a table's live rows, in a store off the device."""
+    return kernel.endswith("virtual_table")
+
+
+def is_key_value(kernel: str) -> bool:
+    return kernel == "key_value" or is_virtual(kernel)
+
+
 def is_offloaded(option: Option) -> bool:
     """Whether the weights are kept off the device, in host memory or on an SSD."""
-    return "uvm" in option.kernel or option.kernel == "key_value"
+    return "uvm" in option.kernel or is_key_value(option.kernel)
+
+
+def offloads_by_choice(option: Option) -> bool:
+    return is_offloaded(option) and not is_virtual(option.kernel)
 
 
 def offloads(problem: Problem, plan: Plan) -> bool:
-    return any(is_offloaded(option) for _, option, _ in choices_of(problem, plan))
+    return any(offloads_by_choice(option) for _, option, _ in choices_of(problem, plan))
 
 
 def shard_ms(run: Run) -> float:

@@ -1,13 +1,14 @@
 """Where each table lies in a plan of ours or a TorchRec `ShardingPlan`, and how two differ."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate
 from typing import Any
 
 from ilp_planner.problem.caches import stated_cache_factors
 from ilp_planner.problem.data import LAYOUT_OF_TYPE
 from ilp_planner.problem.errors import InvalidInputError
-from ilp_planner.problem.layouts import COLUMN_LAYOUTS, shard_boxes
+from ilp_planner.problem.layouts import COLUMN_LAYOUTS, rows_in_buckets, shard_boxes
 from ilp_planner.problem.matching import full_name
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.wording import format_ranks
@@ -24,6 +25,7 @@ class KernelSettings:
     precision: Any = None
     prefetch_pipeline: bool | None = None
     reserved_memory: float | None = None
+    max_l1_cache_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,15 @@ def replicated(ranks: int) -> TableSharding:
     return TableSharding("data_parallel", "dense", tuple(range(ranks)), (), ())
 
 
+def in_buckets(shape: Pair, buckets: int | None, ranks: int, kernel: str) -> TableSharding:
+    """Returns the one sharding that a virtual table can have."""
+    runs = rows_in_buckets(shape[0], buckets, ranks)
+    rows = [size for count, size in runs for _ in range(count)]
+    offsets = tuple((top, 0) for top in accumulate(rows[:-1], initial=0))
+    sizes = tuple((size, shape[1]) for size in rows)
+    return TableSharding("row_wise", kernel, tuple(range(ranks)), sizes, offsets)
+
+
 def types_that_cut(offsets: Sequence[Sequence[int]], ranks: int) -> list[str]:
     """Lists the types that cut a table at these offsets, as the stock planner prefers them."""
     by_rows, by_columns = (len({one[axis] for one in offsets}) > 1 for axis in (0, 1))
@@ -112,7 +123,7 @@ def _shardings_of_result(result: PlanResult) -> dict[tuple[str, str], TableShard
 
 def _sharding_of_entry(entry: Any) -> TableSharding:
     shards = list(entry.sharding_spec.shards) if entry.sharding_spec else []
-    cache = (getattr(entry.cache_params, part.name, None) for part in fields(KernelSettings)[1:])
+    cache = (getattr(entry.cache_params, part.name, None) for part in fields(KernelSettings)[1:-1])
     shards.sort(key=lambda shard: shard.shard_offsets[::-1])
     return TableSharding(
         entry.sharding_type,
@@ -121,7 +132,10 @@ def _sharding_of_entry(entry: Any) -> TableSharding:
         tuple((shard.shard_sizes[0], shard.shard_sizes[1]) for shard in shards),
         tuple((shard.shard_offsets[0], shard.shard_offsets[1]) for shard in shards),
         entry.cache_params.load_factor if entry.cache_params else None,
-        settings=KernelSettings(entry.enforce_hbm, *cache),
+        settings=replace(
+            KernelSettings(entry.enforce_hbm, *cache),
+            max_l1_cache_size=getattr(entry.key_value_params, "max_l1_cache_size", None),
+        ),
     )
 
 

@@ -86,11 +86,16 @@ class MaxRank(Goal):
 
 
 class CriticalPath(Goal):
-    """The slowest forward and backward lookups, plus the slowest rank of each collective."""
+    """The slowest forward and backward lookups, plus the slowest rank of each collective.
+
+    In serving it is a batch's latency. All outputs then pass one device's link, so they add up.
+    """
 
     name, is_time = "critical_path", True
 
     def terms(self, runs: "RunColumns") -> list[Term]:
+        if runs.problem.is_serving:
+            return [Term(runs.forward_ms), Term(runs["fwd_comms_ms"], adds="plan")]
         return [
             Term(runs.forward_ms),
             Term(runs["bwd_compute_ms"]),

@@ -35,3 +35,19 @@ def shard_boxes(option: Option, ranks_per_host: int) -> list[tuple[list[int], li
         if option.sharding_type != "data_parallel":
             row, column = (row + run.rows, column) if index % block else (0, column + run.columns)
     return boxes
+
+
+def rows_in_buckets(rows: int, buckets: int | None, ranks: int) -> list[tuple[int, int]]:
+    """Returns runs of row shards, each as a number of ranks and the rows that each of them has.
+
+    The first ranks get one bucket more than the others. Without buckets, each but the last ranks
+    gets a block of ceil(rows / ranks).
+    """
+    if buckets:
+        (each, more), size = divmod(buckets, ranks), rows // buckets
+        runs = [(more, (each + 1) * size), (ranks - more, each * size)]
+    else:
+        block = -(-rows // ranks)
+        full, rest = divmod(rows, block)
+        runs = [(full, block), (int(rest > 0), rest), (ranks - full - (rest > 0), 0)]
+    return [(count, size) for count, size in runs if count]

@@ -3,12 +3,21 @@
 import math
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Literal
 
 from ilp_planner.problem.traffic import NO_TRAFFIC, TableTraffic
 from ilp_planner.problem.validation import require_number, require_share
 
 PRESETS = ("a100", "h100", "h200", "b200", "gb200")
 """These profiles come with the package. They are fitted to published timings."""
+
+
+Frozen = Literal["", "by_rate", "table", "collection"]
+"""How much of the backward pass a table is spared.
+
+by_rate: a fused kernel's, while its learning rate is 0. table: also a replica's, with its
+all-reduce. collection: all of it, since no table of its collection gets a gradient.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +33,7 @@ class Demand:
         state_bytes, row_state_bytes: The fused `optimizer`'s state for each element and each row.
         index_dedup: The table is a sequence, and its sharder has `use_index_dedup`.
         features: How many read the table, or 0 if that is not known.
+        live_row_bytes: What a live row takes in the store of a virtual table, and otherwise 0.
     """
 
     batch_size: int
@@ -41,10 +51,20 @@ class Demand:
     gather_wire_bytes: float = 4
     index_dedup: bool = False
     features: int = 0
+    frozen: Frozen = ""
+    live_row_bytes: int = 0
 
     def __post_init__(self) -> None:
-        for name in set(self.__slots__) - {"optimizer", "traffic", "index_dedup"}:
+        for name in set(self.__slots__) - {"optimizer", "traffic", "index_dedup", "frozen"}:
             require_number(f"A table's {name}", getattr(self, name), below=2**60)
+
+    def runs_backward(self, kernel: str) -> bool:
+        """Whether a shard with this kernel has a backward pass."""
+        return not self.frozen or (self.frozen == "by_rate" and kernel == "dense")
+
+    def gets_gradient(self, kernel: str) -> bool:
+        """Whether a collective brings that shard a gradient, even one that it does not use."""
+        return self.runs_backward(kernel) if kernel == "dense" else self.frozen != "collection"
 
     @property
     def sends_distinct(self) -> bool:

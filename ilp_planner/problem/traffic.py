@@ -31,6 +31,7 @@ class TableTraffic:
         variable_batches: Its features come with batch sizes of their own, as `batch_sizes` in a
             constraint declares.
         int64_lengths: Its lengths come in int64, so no all-to-all is too large for them.
+        live_rows: The most rows that a virtual table will hold, on all ranks together.
     """
 
     distinct_share: float | None = None
@@ -43,6 +44,7 @@ class TableTraffic:
     distinct_row_shares: tuple[float, ...] = ()
     variable_batches: bool = False
     int64_lengths: bool = False
+    live_rows: int | None = None
 
     def __post_init__(self) -> None:
         found: dict[str, Any] = {
@@ -54,8 +56,9 @@ class TableTraffic:
             )
             if getattr(self, name) is not None
         }
-        if self.batch_size is not None:
-            found["batch_size"] = _size("batch_size", self.batch_size)
+        for name in ("batch_size", "live_rows"):
+            if getattr(self, name) is not None:
+                found[name] = _size(name, getattr(self, name))
         for name in ("pooling_factors", "row_shares", "distinct_row_shares"):
             given = _listed(name, getattr(self, name))
             found[name] = tuple(_number(name, one, 0, 1e18) for one in given)
@@ -92,6 +95,7 @@ def _number(name: str, value: Any, low: float, below: float) -> float:
 
 
 def _size(name: str, value: Any) -> int:
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
     require_whole(f"TableTraffic.{name}", value, 1, 2**60)
     return int(value)
 

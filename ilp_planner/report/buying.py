@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ilp_planner.analysis.sizes import Size, SizeRating, Sizing
-from ilp_planner.describe.answer import source_of_times, time_of
+from ilp_planner.describe.answer import is_served, source_of_times, time_of
 from ilp_planner.report.grids import GAP, Grid, shown
 from ilp_planner.wording import format_bytes, format_ms, plural
 
@@ -30,6 +30,11 @@ def recommendation(found: Sizing) -> list[str]:
 
 def _offer(found: Sizing, one: SizeRating) -> str:
     words = plural(one.ranks, "device") if one.device == "cuda" else f"{one.ranks:,} x {one.device}"
+    words = (
+        f"{one.copies:,} {'copies' if one.copies > 1 else 'copy'} of {words}"
+        if is_served(one)
+        else words
+    )
     words += {
         "hbm_bytes": f" with at least {one.name} of HBM",
         "batch_size": f" at {one.name}",
@@ -53,7 +58,8 @@ def basis(found: Sizing) -> list[str]:
     kinds = ([one for one in clusters if (one.step_ms is None) == kind] for kind in (False, True))
     lines = [f"Times are {source_of_times(some)}." for some in kinds if some]
     if any(one.dense_ms for one in clusters):
-        return [*lines, "Samples a second are ranks x batch / (embeddings + dense)."]
+        batches = "copies" if any(map(is_served, clusters)) else "ranks"
+        return [*lines, f"Samples a second are {batches} x batch / (embeddings + dense)."]
     words = "since the dense model's time is not counted. Give it as --dense-ms"
     return [*lines, f"Samples a second are an upper limit, {words}."]
 
@@ -67,6 +73,7 @@ def clusters(found: Sizing) -> Grid:
     columns = {
         "device": [one.device for one in rows],
         "size": [one.name for one in rows],
+        "copies": [f"{one.copies:,}" if is_served(one) else "-" for one in rows],
         "offloads": ["yes" if one.offloads else "no" for one in rows],
         "embeddings": [format_ms(time_of(one) or 0) for one in rows],
         "dense": [format_ms(one.dense_ms) if one.dense_ms else "-" for one in rows],
@@ -76,7 +83,9 @@ def clusters(found: Sizing) -> Grid:
         GAP: [shown(one.gap, "{:.2%}") for one in rows],
     }
     columns = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
-    return Grid(list(columns), list(zip(*columns.values(), strict=True)), words=3)
+    return Grid(
+        list(columns), list(zip(*columns.values(), strict=True)), words=3 + ("copies" in columns)
+    )
 
 
 def _figures(one: SizeRating) -> tuple[object, ...]:

@@ -20,7 +20,7 @@ from ilp_planner.adapter.read.optimizers import optimizer_state
 from ilp_planner.adapter.read.output_order import output_order, output_positions
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
 from ilp_planner.files.checkpoints import Checkpoint, SavedTensor, table_in
-from ilp_planner.problem.diff import Shardings, TableSharding, shardings_of
+from ilp_planner.problem.diff import Shardings, TableSharding, in_buckets, shardings_of
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.matching import full_name, match_tables
 from ilp_planner.sharding.joining import Tables
@@ -36,8 +36,9 @@ _DENSE_STATES = {"sum", "exp_avg", "momentum_buffer", "square_avg", "step"}
 
 def saved_weights(checkpoint: Checkpoint, tables: Tables) -> dict[TableKey, SavedTensor]:
     """Returns the checkpoint's tables that the model has, under the model's keys."""
-    weights = checkpoint.weights()
-    keys = match_tables({key: one.shape[1] for key, one in weights.items()}, _dims(tables))
+    weights, virtual = checkpoint.weights(), {t.name for t in tables.values() if t.is_virtual}
+    dims = {key: None if key[1] in virtual else one.shape[1] for key, one in weights.items()}
+    keys = match_tables(dims, _dims(tables))
     if not keys:
         found = format_list(map(full_name, weights)) or "no table"
         raise InvalidInputError(
@@ -73,9 +74,12 @@ def shardings_in(
     With `has_constraints`, the tables' constraints are those of the job that saved it.
     """
     weights = saved_weights(checkpoint, tables)
-    found: Shardings = {
-        key: _as_sharded(tables[key], one, checkpoint) for key, one in weights.items()
-    }
+    found = {key: _as_sharded(tables[key], one, checkpoint) for key, one in weights.items()}
+    for key, table in tables.items():  # A virtual table's chunks are only its live rows.
+        if table.is_virtual and key in weights:
+            (rows, dim), _ = table.weight.shape, weights.pop(key)
+            kernel = (table.constraint.compute_kernels or ["dram_virtual_table"])[0]
+            found[key] = in_buckets((rows, dim), table.buckets, checkpoint.ranks, kernel)
     whole = [key for key, one in weights.items() if len(one.chunks) == 1]
     if ran_shard_model(checkpoint):
         return _with_replicas(found, [key for key in whole if not is_marked(weights[key])])
@@ -145,7 +149,7 @@ def _is_replica(sharding: TableSharding) -> bool:
     return sharding.sharding_type == _REPLICATED
 
 
-def _with_replicas(found: Shardings, keys: list[TableKey]) -> Shardings:
+def _with_replicas(found: Shardings, keys: list[TableKey]) -> dict[TableKey, TableSharding]:
     return {
         **found,
         **{k: replace(found[k], sharding_type=_REPLICATED, kernel="dense") for k in keys},

@@ -8,9 +8,10 @@ from typing import Any
 
 from torchrec.distributed.types import ShardingPlan
 
+from ilp_planner.adapter.read.frozen import is_frozen
 from ilp_planner.adapter.read.optimizers import optimizer_state
 from ilp_planner.adapter.read.output_order import output_order
-from ilp_planner.adapter.read.replica_optimizer import is_frozen, replica_optimizer
+from ilp_planner.adapter.read.replica_optimizer import replica_optimizer
 from ilp_planner.adapter.read.tables import TableKey
 from ilp_planner.adapter.write.attached import attached_inherited
 from ilp_planner.adapter.write.saved import saved_options

@@ -66,6 +66,11 @@ def agreed_tables(job: Job, model: nn.Module, sharders: Sequence[Any], constrain
     def read() -> tuple[Tables, list[str]]:
         _check_unsharded(model)
         tables = find_tables(model, sharders, constraints)
+        if served := [table.full_name for table in tables.values() if table.is_quantized]:
+            raise InvalidInputError(
+                f"shard_model is for training, and {served[0]} is quantized. Plan it with "
+                "ILPShardingPlanner, and give the plan to TorchRec's shard_quant_model."
+            )
         return tables, _description(model, tables)
 
     tables, own = job.on_all(read)

@@ -7,7 +7,7 @@ from ilp_planner.adapter.read.host_memory import host_bytes
 from ilp_planner.adapter.write.options import decode, sharding_plan
 from ilp_planner.measure.job import Job
 from ilp_planner.planning.pipeline import PlannedModel
-from ilp_planner.problem.data import Plan
+from ilp_planner.problem.data import Plan, is_key_value
 from ilp_planner.problem.goals import goal_named
 from ilp_planner.problem.job_record import RacedPlan
 from ilp_planner.problem.result import PlanResult, figures_of
@@ -83,8 +83,8 @@ def _why_not_race(job: Job, best: PlannedModel, seconds: float, left: float) -> 
 
 def _why_not_time(job: Job, best: PlannedModel, result: PlanResult) -> str:
     """A race holds a copy of each shard, beside any tables that are not on the meta device."""
-    if any(option.kernel == "key_value" for _, option, _ in result.choices()):
-        return "the key_value kernel would write to the job's own storage"
+    if any(is_key_value(option.kernel) for _, option, _ in result.choices()):
+        return "a key-value kernel would write to the job's own storage"
     held = sum(t.weight.nbytes for t in best.catalog.model.facts.values() if t.weight.is_cpu)
     room = {"hbm": job.free_bytes, "ddr": host_bytes() // job.ranks_per_machine - held}
     for tier, free in room.items():

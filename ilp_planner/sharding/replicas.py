@@ -38,7 +38,8 @@ def train_replicas(collection: Any, optimizers: Mapping[str, ReplicaOptimizer]) 
             for name, weight in weights.items():
                 compat.mark_as_trained_in_backward(weight, block)
                 holders[name].weight = weight
-            collection.fused_optimizer.optimizers.append(("", block))
+            if declared.kind:
+                collection.fused_optimizer.optimizers.append(("", block))
 
 
 class ReplicaBlock(FusedOptimizer):
@@ -68,7 +69,8 @@ class ReplicaBlock(FusedOptimizer):
         params = {f"{prefix}.{name}.weight": weight for name, weight in weights.items()}
         group = {"params": list(weights.values()), "lr": declared.arguments.get("lr", 0.0)}
         super().__init__(params, state, [group])
-        flat.register_post_accumulate_grad_hook(self._update_after_averaging)
+        if flat.requires_grad:
+            flat.register_post_accumulate_grad_hook(self._update_after_averaging)
 
     def _state_of(self, rows: slice, declared: ReplicaOptimizer) -> Iterator[tuple[str, Any]]:
         for state in self._inner.state.values() if self._inner else ():

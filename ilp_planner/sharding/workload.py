@@ -9,6 +9,7 @@ from torch import nn
 from torchrec.distributed.planner.types import ParameterConstraints
 
 from ilp_planner.adapter.read.batches import each_batch
+from ilp_planner.adapter.read.demand import checked_traffic
 from ilp_planner.adapter.read.tables import Constraints
 from ilp_planner.measure.constraints import bags_of, measured_constraint
 from ilp_planner.measure.features import Features, features_by_module
@@ -16,6 +17,7 @@ from ilp_planner.measure.job import Job
 from ilp_planner.measure.scan import Scan, TableCounts, pool_over_ranks, scan_batches
 from ilp_planner.measure.traffic import doubts_of_scan, traffic_in
 from ilp_planner.problem.errors import InvalidInputError, warn
+from ilp_planner.problem.traffic import NO_TRAFFIC
 from ilp_planner.sharding.joining import Tables
 from ilp_planner.sharding.parameters import TUNING
 
@@ -55,14 +57,18 @@ def planner_arguments(
     """Returns the planner's `batch_size`, `traffic` and `constraints`. The given ones win."""
     scan = workload.scan
     warn(*doubts_of_scan(replace(scan, unlike_sizes=[])))  # `num_poolings` is set here.
-    measured, own = traffic_in(scan, job.ranks), given.get("traffic") or {}
-    traffic = {name: one for name, one in measured.items() if name.rpartition(".")[2] not in own}
+    measured, own = traffic_in(scan, job.ranks), checked_traffic(given.get("traffic"))
+    traffic = dict(own)
+    for name, one in measured.items():
+        said = own.get(name) or own.get(name.rpartition(".")[2]) or NO_TRAFFIC
+        if replace(said, live_rows=None) == NO_TRAFFIC:  # No batch shows the live rows.
+            traffic[name] = replace(one, live_rows=said.live_rows)
     constraints: Constraints = given.get("constraints") or {}
     if given.get("enumerator") is None:  # A user's enumerator has its constraints already.
         constraints = {**constraints, **_completed_constraints(job, tables, workload)}
     return {
         "batch_size": given.get("batch_size") or workload.batch_size,
-        "traffic": {**traffic, **own},
+        "traffic": traffic,
         "constraints": constraints,
     }
 

@@ -12,10 +12,10 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from ilp_planner.adapter import compat
+from ilp_planner.adapter.read.frozen import hold_still, is_frozen, spared_backward
 from ilp_planner.adapter.read.optimizers import optimizer_state
 from ilp_planner.adapter.read.replica_optimizer import (
     ReplicaOptimizer,
-    is_frozen,
     replica_optimizer,
 )
 from ilp_planner.adapter.read.tables import TableKey
@@ -23,14 +23,12 @@ from ilp_planner.adapter.write.attached import attach_inherited, attach_profile,
 from ilp_planner.measure.job import Job
 from ilp_planner.measure.steps import on_devices_of
 from ilp_planner.problem.job_record import Inherited
+from ilp_planner.problem.step import Frozen
 from ilp_planner.sharding.columns import keep_order
+from ilp_planner.sharding.freezing import freeze
 from ilp_planner.sharding.joining import Tables
 from ilp_planner.sharding.marks import mark_checkpoints
 from ilp_planner.sharding.replicas import train_replicas
-
-_STANDING_STILL = {"lr": 0.0, "eta": 0.0}
-"""A fused kernel ignores `requires_grad`. SGD reads no `eta`, but with it frozen tables share no
-kernel with a table whose rate only starts at 0."""
 
 
 @contextmanager
@@ -40,7 +38,7 @@ def declaring_optimizers(tables: Tables) -> Iterator[None]:
     for table in tables.values():
         classes, arguments = compat.declared_optimizers(table.weight)
         if is_frozen(table):
-            compat.declare_optimizer(table.weight, torch.optim.SGD, _STANDING_STILL)
+            hold_still(table.weight, table.may_be_key_value)
         elif len(classes) == 1:  # Sharding changes the arguments in place, so it gets a copy.
             compat.declare_optimizer(table.weight, classes[0], arguments)
     try:
@@ -58,13 +56,15 @@ class Additions:
     inherited: Inherited
     optimizers: Mapping[TableKey, ReplicaOptimizer]
     frozen: frozenset[TableKey]
+    spared: Mapping[TableKey, Frozen]
 
     def add_to(self, path: str, sharded: nn.Module) -> None:
         optimizers = {name: one for (at, name), one in self.optimizers.items() if at == path}
+        spared = {name: one for (at, name), one in self.spared.items() if at == path}
         for collection in compat.collections_of(sharded):
+            freeze(collection, {name for at, name in self.frozen if at == path}, spared)
             train_replicas(collection, optimizers)
             keep_order(collection, [name for at, name in self.inherited.output_order if at == path])
-            _hide_from_schedulers(collection, {name for at, name in self.frozen if at == path})
             mark_checkpoints(collection, self.inherited)
 
 
@@ -72,14 +72,8 @@ def additions_for(tables: Tables, inherited: Inherited) -> Additions:
     kept = set(inherited.dense_trained)
     found = {key: replica_optimizer(one, optimizer_state(one)) for key, one in tables.items()}
     optimizers = {key: one for key, one in found.items() if one and key not in kept}
-    return Additions(inherited, optimizers, frozenset(k for k in tables if is_frozen(tables[k])))
-
-
-def _hide_from_schedulers(collection: Any, frozen: set[str]) -> None:
-    """A scheduler, such as TorchRec's `WarmupOptimizer`, sets the rate of all that it is shown."""
-    keys = {f"{compat.table_holders(collection)[0]}.{name}.weight" for name in frozen}
-    optimizers = collection.fused_optimizer.optimizers
-    optimizers[:] = [pair for pair in optimizers if keys.isdisjoint(pair[1].params)]
+    frozen = frozenset(key for key, table in tables.items() if is_frozen(table))
+    return Additions(inherited, optimizers, frozen, spared_backward(tables.values()))
 
 
 def wrap(

@@ -9,10 +9,11 @@ from typing import Any
 from ilp_planner.analysis.solving import for_steps
 from ilp_planner.costs.devices import DEVICES, Device, device_named
 from ilp_planner.costs.profile import MachineProfile
+from ilp_planner.files.columns import VIRTUAL
 from ilp_planner.files.profiles import PRESETS
-from ilp_planner.files.tablelist import OPTIMIZERS, TableSpec
+from ilp_planner.files.tablelist import OPTIMIZERS, TableSpec, VirtualSpec
 from ilp_planner.problem.conditions import Conditions
-from ilp_planner.problem.data import Problem, Table, device_tier
+from ilp_planner.problem.data import BUCKETS, Problem, Table, device_tier
 from ilp_planner.problem.goals import STEP_TIME
 from ilp_planner.problem.matching import Key, full_name, match_tables
 from ilp_planner.problem.priced_for import batch_size_of, declares_sgd
@@ -37,7 +38,7 @@ def with_saved_settings(spec: JobSpec, old: Problem) -> JobSpec:
         "dtype": saved.dtype or None,
         "keep_training": saved.keep_training,
         "output_dtype": _if_halved(old, "output_bytes"),
-        "collectives_dtype": _if_halved(old, "forward_wire_bytes"),
+        "collectives_dtype": None if old.is_serving else _if_halved(old, "forward_wire_bytes"),
         "profile": _profile(spec, old, device),
         "reserve": old.reserved_share,
         "rank_reserves": _rank_reserves(old, spec.ranks or ranks),
@@ -53,6 +54,7 @@ def with_saved_settings(spec: JobSpec, old: Problem) -> JobSpec:
         ),
         index_dedup=spec.index_dedup or any(t.demand and t.demand.index_dedup for t in old.tables),
         ascend_range=spec.ascend_range and (old.device != "npu" or "Rec SDK" in old.search_space),
+        inference=spec.inference or old.is_serving,
         earlier=old,
     )
 
@@ -146,14 +148,20 @@ def tables_of(old: Problem) -> list[TableSpec]:
         )
         if any("keep_training" in note for note in table.notes):  # That is a setting of its own.
             kinds, kernels = kinds | {"data_parallel"}, kernels | {"dense"}
-        is_free = kinds >= {"table_wise", "row_wise"} and kernels >= {"fused", "dense"}
+        is_free = kinds >= {"table_wise", "row_wise"} and (
+            kernels >= {"fused", "dense"} or kernels >= {"quant", "quant_uvm"}
+        )
+        caches = table.settings.get("key_value_params", {})
+        virtual = VirtualSpec(table.settings.get(BUCKETS), *map(caches.get, VIRTUAL[2:]))
+        is_float = old.is_serving and demand.element_bytes > 1  # Its columns are then its bytes.
         return TableSpec(
             table.name,
             table.rows,
-            table.dim,
+            int(table.dim // demand.element_bytes) if is_float else table.dim,
             pooling=(demand.ids / (demand.bags or features * size),) * features,
             mode="sum" if demand.bags else "sequence",
-            dtype="fp32" if demand.element_bytes == 4 else "fp16",
+            dtype={4: "fp32", 1: "int8", 0.5: "int4"}.get(demand.element_bytes, "fp16"),
+            virtual=virtual if demand.live_row_bytes else None,
             sharding_types=() if is_free else tuple(sorted(kinds)),
             kernels=() if is_free else tuple(sorted(kernels)),
             module=table.module,
@@ -169,6 +177,8 @@ def optimizers_before(
     """Names each table's earlier optimizer, if one was declared. A new table gets the commonest."""
 
     def name_of(table: Table) -> str | None:
+        if table.demand and table.demand.frozen in ("table", "collection") and not old.is_serving:
+            return "frozen"
         name = (
             OPTIMIZERS.get(table.demand.optimizer.lower().replace("_", ""))
             if table.demand
@@ -177,7 +187,8 @@ def optimizers_before(
         is_assumed = name == "sgd" and not declares_sgd(old)
         return None if is_assumed else name
 
-    usual = next(iter(Counter(map(name_of, old.tables)).most_common(1)), (None,))[0]
+    trained = Counter(name for name in map(name_of, old.tables) if name != "frozen")
+    usual = next(iter(trained.most_common(1)), (None,))[0]
     return {key: name_of(before[key]) if key in before else usual for key in keys}
 
 
@@ -186,7 +197,10 @@ def traffic_before(own: TableTraffic, old: Table) -> TableTraffic:
     earlier = replace(old.demand.traffic, pooling_factors=()) if old.demand else NO_TRAFFIC
     if own == NO_TRAFFIC:
         return earlier
-    return replace(own, distinct_share=own.distinct_share or earlier.distinct_share)
+    if replace(own, live_rows=None) == NO_TRAFFIC:
+        return replace(earlier, live_rows=own.live_rows)
+    lacking = {name: getattr(earlier, name) for name in ("distinct_share", "live_rows")}
+    return replace(own, **{name: one for name, one in lacking.items() if not getattr(own, name)})
 
 
 def rules_after(old: Problem, given: PlacementRules, before: Mapping[Key, Table]) -> PlacementRules:

@@ -27,7 +27,7 @@ class JobSpec:
         distinct_shares: By a table's name, or under "" for all that have none.
         goal_changes: The fields of `Objective` that were given.
         earlier: The problem of the `previous` plan, if its settings are kept.
-        poolings: Like `distinct_shares`. They replace the tables' own.
+        poolings, live_rows: Like `distinct_shares`. They replace the tables' own.
         runs_as: A table's name, or "" for all, with its sharding type or kernel in the running job.
         running: The job whose log or checkpoint gives the tables.
         before: The job whose log or checkpoint is `previous`, if its settings are kept.
@@ -54,6 +54,8 @@ class JobSpec:
     index_dedup: bool = False
     poolings: Mapping[str, float] = field(default_factory=dict)
     mean_pooling: bool = False
+    inference: bool = False
+    live_rows: Mapping[str, float] = field(default_factory=dict)
     output_dtype: str | None = None
     collectives_dtype: str | None = None
 
@@ -88,6 +90,11 @@ def check_cluster(spec: JobSpec) -> None:
     if not (spec.hbm_bytes or spec.preset.hbm_bytes or spec.preset.kind == "cpu"):
         raise InvalidInputError(
             "Give each device's memory, as --hbm 40GiB or --device a100-40gb, or --device cpu."
+        )
+    if spec.inference and spec.ranks > (host := spec.ranks_per_host or spec.preset.ranks_per_host):
+        raise InvalidInputError(
+            f"One process serves a copy of the model, so its {spec.ranks} ranks must be on one "
+            f"host, which has {host}. Give fewer --ranks, or a larger --ranks-per-host."
         )
     if len(spec.hbm_bytes) not in (0, 1, spec.ranks):
         raise InvalidInputError(f"--hbm has {len(spec.hbm_bytes)} sizes for {spec.ranks} ranks.")

@@ -135,7 +135,6 @@ def test_a_bad_bandwidth_is_named(field, value):
         ({"pooling_factors": [float("nan")]}, "pooling_factors of table ebc.a"),
         ({"pooling_factors": [1, 2], "batch_sizes": [4]}, "batch_sizes of table ebc.a has 1"),
         ({"device_group": "cpu"}, "ebc.a has device_group 'cpu'"),
-        ({"use_virtual_table": True}, "ebc.a is a virtual table"),
     ],
 )
 def test_a_bad_or_unsupported_constraint_is_named(fields, words):

@@ -125,6 +125,9 @@ class TableStep:
     @property
     def own_batch(self) -> OwnBatch:
         table, exchange = self.table, self.table.exchange
+        if table.facts.is_quantized:  # Ids are put in order and split. Outputs are gathered too.
+            ids = exchange.id_bytes * self._own_ids + exchange.samples * _BAG_BYTES
+            return OwnBatch((2 + exchange.column_shards) * ids, 3 * self._sizes[0])
         # Ids are put in the shards' order, once for each column shard, or also in buckets of rows.
         copies = _BATCHES + table.cache.is_prefetched + max(2, exchange.column_shards)
         each = copies * exchange.id_bytes + 2 * _INDEX_BYTES * (not table.facts.pooled)
@@ -146,8 +149,11 @@ class TableStep:
         is_replica, prefetches = kind == "data_parallel", table.cache.is_prefetched
         sent_batches = _BATCHES - 1 + prefetches  # The newest has not left its rank yet.
         senders, copies = (1, 1) if is_replica else (table.ranks, sent_batches)
-        each = copies * table.exchange.id_bytes + _SORT_BYTES
-        if option.cache_factor is not None:  # A prefetch sorts the next batch's ids meanwhile.
+        each = copies * table.exchange.id_bytes
+        each += _SORT_BYTES * table.demand.runs_backward(option.kernel)
+        if (
+            option.cache_factor is not None or table.store
+        ):  # A prefetch sorts the next batch's ids meanwhile.
             each += _INDEX_BYTES + prefetches * (_INDEX_BYTES + _SORT_BYTES)
         ids = each * self._sent_ids * share + _BAG_BYTES * table.exchange.bags
         return math.ceil(outputs + senders * ids)
@@ -155,9 +161,7 @@ class TableStep:
     def with_buffers(self, option: Option) -> Option:
         """Raises the buffers of the option's shards to a step's."""
         table, demand = self.table, self.table.demand
-        if option.kernel.startswith("quant") or runtime.is_placeholder(
-            table, runtime.split_in(option)
-        ):
+        if table.facts.is_quantized or runtime.is_placeholder(table, runtime.split_in(option)):
             return option
         block = shard_ids.row_shard_count(option, table.ranks, self.ranks_per_host)
         shares = shard_ids.run_shares(demand, option, block, demand.sends_distinct)
@@ -180,7 +184,7 @@ class TableStep:
 
 def own_batch_bytes(steps: Sequence[TableStep], reserved: Reserved) -> int:
     """Returns what every rank holds for its own batch, less what the reservation holds of that."""
-    parts = [step.own_batch for step in steps if not step.table.is_quantized]
+    parts = [step.own_batch for step in steps]
     ids, seen = sum(part.ids for part in parts), sum(part.seen_by_model for part in parts)
     counted = min(ids, reserved.for_ids) + min(seen, reserved.traced.batch_bytes)
     return math.ceil(ids + sum(part.embeddings for part in parts) - counted)

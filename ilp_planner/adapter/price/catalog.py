@@ -15,14 +15,16 @@ from ilp_planner.adapter.price.layers import layered
 from ilp_planner.adapter.price.variants import Variant, offered_variants, with_cache_factor
 from ilp_planner.adapter.read.hardware import bandwidths_of
 from ilp_planner.adapter.read.model import Model, ModelTable
+from ilp_planner.adapter.read.tables import TableFacts
 from ilp_planner.adapter.table_settings import CACHE_RESERVED_MEMORY, CACHE_SETS, settings_of
 from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.problem.conditions import Conditions
-from ilp_planner.problem.data import OTHER_PATHS, Capacity, Option, Problem, Table
+from ilp_planner.problem.data import BUCKETS, OTHER_PATHS, Capacity, Option, Problem, Table
 from ilp_planner.problem.diff import Shardings, TableSharding
 from ilp_planner.problem.rules.placement import PlacementRules
 from ilp_planner.problem.settings import Objective
 from ilp_planner.problem.step import StepModel
+from ilp_planner.problem.traffic import TableTraffic
 
 CheckTime = Callable[[], None]
 """Is called before each table is priced, and raises if there is no time left."""
@@ -85,6 +87,8 @@ def price_offers(
     cost_model, step_model = layered(estimators, model, profile)
     entries = tuple(Entry(table, notes=table.notes) for table in model.tables)
     empty = Catalog(model, cost_model, entries, step_model)
+    if model.is_served:
+        empty = replace(empty, covers=("the enumerator's options that the runtime can serve",))
     check_time = None if model.offers_are_priced else check_time
     return extend(empty, lambda entry: offered_variants(model, entry.table), check_time)
 
@@ -183,6 +187,7 @@ def to_problem(
         dense_bytes=model.dense_bytes,
         search_space=covers,
         step_model=catalog.step_model,
+        is_serving=model.is_served,
         **fields,
     )
 
@@ -243,17 +248,25 @@ def _table(entry: Entry, options: tuple[Option, ...], notes: tuple[str, ...]) ->
         module=facts.path,
         rows=rows,
         dim=dim,
-        weight_bytes=get_tensor_size_bytes(facts.weight),
+        weight_bytes=weight_bytes_of(facts, entry.table.demand.traffic),
         notes=entry.notes + notes,
         settings=_settings(entry.table) if offers else {},
         demand=entry.table.demand,
     )
 
 
+def weight_bytes_of(table: TableFacts, traffic: TableTraffic) -> int:
+    """A virtual table has only its live rows."""
+    if table.is_virtual:
+        return (traffic.live_rows or 0) * table.weight.shape[1] * table.element_bytes
+    return get_tensor_size_bytes(table.weight)
+
+
 def _settings(table: ModelTable) -> dict[str, Any]:
     """Returns the plan's settings for the table, and what else it takes to write that plan."""
     others = {
         OTHER_PATHS: list(table.facts.other_paths),
+        BUCKETS: table.facts.buckets,
         CACHE_SETS: table.cache.sets,
         CACHE_RESERVED_MEMORY: table.cache.reserved_memory,
     }

@@ -72,7 +72,7 @@ class EnumeratorEstimators:
             factor = table.cache.default_factor if factor is None else factor
         runs: list[Run] = []
         split = [(count, *shard.size) for count, shard in shards]
-        corrects = self.model.memory != Memory.KEPT and not kernel.startswith("quant")
+        corrects = self.model.memory != Memory.KEPT and not (facts.is_quantized or facts.is_virtual)
         corrects = corrects and not runtime.is_placeholder(table, split)
         for count, shard in shards:
             if shard.perf is None or shard.storage is None:
@@ -122,6 +122,7 @@ class DefaultEstimators(EnumeratorEstimators):
             facts.weight.dtype,
             table.optimizer,
             table.dense_states,
+            table.demand.frozen,
             table.cache,
             table.side,
             getattr(table.offers[0], "has_feature_processor", False),

@@ -70,7 +70,7 @@ def _follows_patterns(table: ModelTable) -> bool:
     params = facts.constraint.cache_params
     return (
         not (params and params.stats)
-        and not getattr(facts.constraint, "use_virtual_table", False)
+        and not facts.is_virtual
         and table.side == NO_SIDE_BUFFERS
         and facts.sharder.storage_usage.__module__.startswith("torchrec.")
     )

@@ -55,6 +55,8 @@ def replica_bytes(table: ModelTable, size: tuple[int, int]) -> int:
     gradient in fp32, and a cast of it. An optimizer with state then makes up to two temporaries.
     """
     each = table.facts.element_bytes
+    if not table.demand.runs_backward("dense"):
+        return math.prod(size) * each
     gradient, temporaries = 4 + (each if each != 4 else 0), 2 * each if table.dense_states else 0
     return math.prod(size) * (each * (2 + table.dense_states) + max(gradient, temporaries))
 

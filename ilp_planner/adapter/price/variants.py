@@ -13,6 +13,7 @@ from torchrec.distributed.types import CacheParams
 from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.problem.data import Option
+from ilp_planner.problem.layouts import rows_in_buckets
 
 CACHING_KERNELS = ("fused_uvm_caching", "quant_uvm_caching")
 
@@ -52,7 +53,8 @@ def torchrec_split(model: Model, offer: ShardingOption, width: int | None) -> Sp
     if kind == "row_wise" and offer.compute_kernel.startswith("quant"):
         memory = tuple(compat.enumerator_state(model.enumerator).memory_sizes)
     hosts = topology.world_size, compat.host_size(topology)
-    return split_by_torchrec(tuple(offer.tensor.shape), hosts, kind, width, memory)
+    buckets = model.facts[offer.path, offer.name].buckets
+    return split_by_torchrec(tuple(offer.tensor.shape), hosts, kind, width, memory, buckets)
 
 
 @lru_cache(maxsize=256)  # A table's kernels share their splits, and equal tables do too.
@@ -62,6 +64,7 @@ def split_by_torchrec(
     kind: str,
     width: int | None,
     memory: tuple[int, ...] | None = None,
+    buckets: int | None = None,
 ) -> Split:
     """`hosts` has the number of all ranks, and of one host's.
 
@@ -70,11 +73,8 @@ def split_by_torchrec(
     (rows, columns), world = shape, hosts[0]
     if compat.is_tested() and kind == "data_parallel":
         return ((world, rows, columns),)
-    if compat.is_tested() and kind == "row_wise" and rows and not memory:
-        block = -(-rows // world)
-        full, rest = divmod(rows, block)
-        runs = (full, block), (int(rest > 0), rest), (world - full - (rest > 0), 0)
-        return tuple((count, size, columns) for count, size in runs if count)
+    if (compat.is_tested() or buckets) and kind == "row_wise" and rows and not memory:
+        return tuple((*run, columns) for run in rows_in_buckets(rows, buckets, world))
     table, sizes = torch.empty(shape, device="meta"), list(memory) if memory else None
     return split_of(calculate_shard_sizes_and_offsets(table, *hosts, kind, width, sizes)[0])
 
@@ -87,7 +87,7 @@ def offered_variants(model: Model, table: ModelTable) -> list[Variant]:
     variants = []
     for offer in table.offers:
         split = split_of([shard.size for shard in offer.shards])
-        uneven = runtime.has_uneven_rows(offer.sharding_type, offer.compute_kernel, split)
+        uneven = runtime.has_uneven_rows(table, offer.sharding_type, offer.compute_kernel, split)
         if uneven and model.enumerator is not None and not runtime.is_placeholder(table, split):
             variants.append(Variant(offer, torchrec_split(model, offer, None)))
         else:

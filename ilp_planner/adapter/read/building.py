@@ -20,7 +20,10 @@ from torchrec import (
     optim,
 )
 from torchrec.distributed.planner import constants
-from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
+from torchrec.distributed.planner.storage_reservations import (
+    HeuristicalStorageReservation,
+    InferenceStorageReservation,
+)
 from torchrec.distributed.planner.types import (
     CustomTopologyData,
     ParameterConstraints,
@@ -28,13 +31,16 @@ from torchrec.distributed.planner.types import (
     Topology,
 )
 from torchrec.distributed.sharding_plan import get_default_sharders
-from torchrec.distributed.types import CacheParams
+from torchrec.distributed.types import CacheParams, KeyValueParams
+from torchrec.quant import embedding_modules as quant
 
 from ilp_planner.adapter import compat
+from ilp_planner.adapter.read.frozen import hold_still
 from ilp_planner.adapter.read.hardware import bandwidth_arguments
 from ilp_planner.adapter.read.optimizers import optimizer_state
 from ilp_planner.adapter.read.reserved import TracedStep
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
+from ilp_planner.adapter.read.virtual import with_virtual_kernel
 from ilp_planner.costs.devices import Device
 from ilp_planner.files.running import Reserve
 from ilp_planner.files.tablelist import TableSpec
@@ -42,6 +48,7 @@ from ilp_planner.problem.data import device_tier
 from ilp_planner.problem.errors import InvalidInputError
 
 DEFAULT_BATCH_SIZE = constants.BATCH_SIZE
+TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 OPTIMIZER_CLASSES = {
     "sgd": torch.optim.SGD,
     "adagrad": torch.optim.Adagrad,
@@ -58,8 +65,11 @@ def default_sharders() -> list[Any]:
     return get_default_sharders()
 
 
-def declare_optimizer(weight: Any, name: str) -> None:
-    compat.declare_optimizer(weight, OPTIMIZER_CLASSES[name], {})
+def declare_optimizer(weight: Any, name: str, is_key_value: bool = False) -> None:
+    if name == "frozen":
+        hold_still(weight, is_key_value)
+    else:
+        compat.declare_optimizer(weight, OPTIMIZER_CLASSES[name], {})
 
 
 def declare_missing_optimizers(
@@ -69,16 +79,18 @@ def declare_missing_optimizers(
     lacking = 0
     for table in (table for table in tables if not optimizer_state(table).is_named):
         if name := name_for(table.key):
-            declare_optimizer(table.weight, name)
-        lacking += not name
+            declare_optimizer(table.weight, name, table.may_be_key_value)
+        lacking += not (name or table.is_virtual)
     return lacking
 
 
-def build_model(tables: Iterable[TableSpec]) -> tuple[nn.Module, dict[str, ParameterConstraints]]:
+def build_model(
+    tables: Iterable[TableSpec], served_as: str | None = None
+) -> tuple[nn.Module, dict[str, ParameterConstraints]]:
     """Builds the collections on the meta device, each at its tables' `module` or a usual path.
 
     Pooled tables are under `ebc`. An EmbeddingCollection has one dim: the first is under `ec`, and
-    others under such as `ec_64`.
+    others under such as `ec_64`. With `served_as`, the dtype of the outputs, they are quantized.
     """
     tables, taken = list(tables), nn.ModuleDict()
     for table in tables:
@@ -87,21 +99,57 @@ def build_model(tables: Iterable[TableSpec]) -> tuple[nn.Module, dict[str, Param
                 f"{table.place.capitalize()}, column 'name': PyTorch keeps {table.name!r} for "
                 "itself, so TorchRec cannot have a table of that name. Rename it."
             )
+        _check_use(table, bool(served_as))
     model, constraints = nn.ModuleDict(), {}
     names = Counter(table.name for table in tables)
     for path, some in _by_collection(tables).items():
-        configs, meta = list(map(_config, some)), torch.device("meta")
-        if some[0].mode == "sequence":
-            collection = EmbeddingCollection(configs, device=meta)
-        else:
-            collection = EmbeddingBagCollection(configs, any(t.is_weighted for t in some), meta)
-        place_module(model, path, collection)
-        for table, weight in zip(some, collection.parameters(), strict=True):
+        place_module(model, path, collection := _collection(some, served_as))
+        for table, weight in zip(some, collection.parameters(), strict=False):
             if table.optimizer:
-                declare_optimizer(weight, table.optimizer)
+                declare_optimizer(
+                    weight, table.optimizer, bool(table.virtual) or "key_value" in table.kernels
+                )
+        for table in some:
             key = table.name if names[table.name] == 1 else f"{path}.{table.name}"
             constraints[key] = _constraint(table)
     return model, constraints
+
+
+def _check_use(table: TableSpec, is_served: bool) -> None:
+    about = f"{table.place.capitalize()}: table {table.name}"
+    if not is_served and (
+        table.dtype.startswith("int") or any("quant" in k for k in table.kernels)
+    ):
+        raise InvalidInputError(f"{about} is quantized, so it cannot train. Add --inference.")
+    if is_served and (table.dtype == "bf16" or table.virtual):
+        raise InvalidInputError(
+            f"{about} is {'virtual' if table.virtual else 'bf16'}, and --inference plans only "
+            "plain tables of int4, int8, fp16 or fp32. Change it, or give --dtype."
+        )
+    if table.dtype == "int4" and table.dim % 2:
+        raise InvalidInputError(
+            f"{about} has a dim of {table.dim}, and int4 packs two weights in a byte. Pad the dim "
+            f"to {table.dim + 1}, or give it int8."
+        )
+    if table.virtual and not compat.HAS_VIRTUAL_TABLES:
+        raise InvalidInputError(f"{about} is virtual, which needs TorchRec 1.3 or later.")
+
+
+def _collection(tables: Sequence[TableSpec], served_as: str | None) -> nn.Module:
+    configs, meta = list(map(_config, tables)), torch.device("meta")
+    is_pooled, is_weighted = tables[0].mode != "sequence", any(t.is_weighted for t in tables)
+    if not served_as:
+        if is_pooled:
+            return EmbeddingBagCollection(configs, is_weighted, meta)
+        return EmbeddingCollection(configs, device=meta)
+    # Only with their scales apart can tables be split, and a float table has none.
+    more = {
+        "quant_state_dict_split_scale_bias": all(t.dtype.startswith("int") for t in tables),
+        "output_dtype": TORCH_DTYPES[served_as],
+    }
+    if is_pooled:
+        return quant.EmbeddingBagCollection(configs, is_weighted, meta, **more)
+    return quant.EmbeddingCollection(configs, meta, **more)
 
 
 def _by_collection(tables: Iterable[TableSpec]) -> dict[str, list[TableSpec]]:
@@ -124,7 +172,7 @@ def place_module(root: nn.Module, path: str, module: nn.Module) -> None:
 
 def _constraint(table: TableSpec) -> ParameterConstraints:
     factor, features = table.cache_load_factor, len(table.pooling)
-    return ParameterConstraints(
+    constraint = ParameterConstraints(
         sharding_types=list(table.sharding_types) or None,
         compute_kernels=list(table.kernels) or None,
         min_partition=table.min_partition,
@@ -134,14 +182,23 @@ def _constraint(table: TableSpec) -> ParameterConstraints:
         is_weighted=table.is_weighted,
         cache_params=factor and CacheParams(load_factor=factor),
     )
+    if (virtual := table.virtual) is None:
+        return constraint
+    caches = KeyValueParams(
+        max_l1_cache_size=virtual.max_l1_cache_size, l2_cache_size=virtual.l2_cache_size
+    )
+    return with_virtual_kernel(replace(constraint, key_value_params=caches, use_virtual_table=True))
 
 
 def _config(table: TableSpec) -> Any:
     features = list(table.features) or [f"{table.name}_{n}" for n in range(len(table.pooling))]
     given = table.rows, table.dim, table.name, DataType[table.dtype.upper()], features
+    more = {}
+    if table.virtual:  # With a bucket for each row, any number of ranks will do.
+        more = compat.virtual_table_fields(table.virtual.buckets or table.rows)
     if table.mode == "sequence":
-        return EmbeddingConfig(*given)
-    return EmbeddingBagConfig(*given, pooling=PoolingType[table.mode.upper()])
+        return EmbeddingConfig(*given, **more)
+    return EmbeddingBagConfig(*given, pooling=PoolingType[table.mode.upper()], **more)
 
 
 def build_topology(
@@ -185,11 +242,26 @@ class _DefaultWithMore(HeuristicalStorageReservation):
         growth = max(1, batch_size / self._earlier_batch) if step.batch_bytes else 1
         size = max(own, math.ceil(step.size * growth))
         self.traced_step = replace(step, size=size, batch_bytes=int(step.batch_bytes * growth))
-        tier = device_tier(reserved.compute_device)
-        for device in reserved.devices:
-            more = size - own + self._by_rank.get(device.rank, 0)
-            setattr(device.storage, tier, getattr(device.storage, tier) - more)
-        return reserved
+        return _less(reserved, self._by_rank, size - own)
+
+
+class ForServing(InferenceStorageReservation):
+    """TorchRec's reservation for inference, and more on some ranks."""
+
+    def __init__(self, share: float, by_rank: Mapping[int, int]) -> None:
+        super().__init__(share)
+        self._by_rank = by_rank
+
+    def reserve(self, *args: Any, **kwargs: Any) -> Topology:
+        return _less(super().reserve(*args, **kwargs), self._by_rank)
+
+
+def _less(topology: Topology, by_rank: Mapping[int, int], everywhere: int = 0) -> Topology:
+    tier = device_tier(topology.compute_device)
+    for device in topology.devices:
+        more = everywhere + by_rank.get(device.rank, 0)
+        setattr(device.storage, tier, getattr(device.storage, tier) - more)
+    return topology
 
 
 class AsLogged(compat.Reservation):

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
+import torch
 from torchrec.distributed.planner.constants import POOLING_FACTOR
 from torchrec.distributed.planner.types import ParameterConstraints, ShardingOption
 from torchrec.distributed.types import CommOp
+from torchrec.modules.embedding_configs import DATA_TYPE_NUM_BITS
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.kernels import kernel_arguments
@@ -52,7 +54,7 @@ def demand_of(
         for operation in (exchange, CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER)
         for direction in ("forward", "backward")
     ]
-    return Demand(
+    demand = Demand(
         batch_size=int(offer.batch_size),
         ids=float(sum(factor * count for factor, count in zip(factors, bags, strict=True))),
         bags=float(sum(bags)) if offer.is_pooled else 0.0,
@@ -68,6 +70,16 @@ def demand_of(
         traffic=traffic_of(table, traffic),
         index_dedup=not offer.is_pooled and (index_dedup or compat.dedups_ids(table.sharder)),
         features=features,
+    )
+    if not table.is_quantized:
+        return demand
+    element_bytes = DATA_TYPE_NUM_BITS[table.config.data_type] / 8
+    return replace(
+        demand,
+        element_bytes=element_bytes,
+        optimizer="NONE",
+        frozen="collection",
+        index_dedup=False,
     )
 
 
@@ -103,6 +115,8 @@ def measured_pooling(
 
 def _output_bytes(table: TableFacts, offer: ShardingOption) -> int:
     """A kernel puts out fp32, whatever its weights are, unless it is told otherwise."""
+    if table.is_quantized:
+        return getattr(table.module, "output_dtype", lambda: torch.float32)().itemsize
     given: Any = offer.output_dtype or kernel_arguments(table).get("output_dtype")
     return 2 if getattr(given, "name", "") in ("FP16", "BF16") else 4
 

@@ -12,6 +12,7 @@ from torchrec.distributed.types import CommOp
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.kernels import kernel_group
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
+from ilp_planner.problem.data import is_key_value
 
 LEAST_WIDTH = 32
 """No narrower column shard is offered, unless the table's `min_partition` allows it."""
@@ -76,7 +77,7 @@ def exchanges_of(
     for table, choices in tables:
         types[table.collection] |= choices.types
         # A cached table may get a kernel of its own, which keeps its cache apart from others.
-        may_be_alone = any(k.endswith("caching") or k == "key_value" for k in choices.kernels)
+        may_be_alone = any(k.endswith("caching") or is_key_value(k) for k in choices.kernels)
         kernels[table.collection].add(table.key if may_be_alone else kernel_group(table))
 
     def exchange(table: TableFacts, choices: Choices) -> Exchange:

@@ -1,5 +1,6 @@
 """The first step of the pipeline, which reads a model's tables and what is offered for each."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,8 +20,9 @@ from ilp_planner.adapter.read.demand import (
 )
 from ilp_planner.adapter.read.dense_optimizer import ADAM_STATES, state_count
 from ilp_planner.adapter.read.exchange import Exchange, choices_among, exchanges_of
+from ilp_planner.adapter.read.frozen import is_held_still, spared_backward
 from ilp_planner.adapter.read.inputs import ModelInputs, ModelSettings, after_reservation
-from ilp_planner.adapter.read.kernels import CacheSettings, cache_settings
+from ilp_planner.adapter.read.kernels import CacheSettings, cache_settings, kernel_arguments
 from ilp_planner.adapter.read.offers import list_offers
 from ilp_planner.adapter.read.optimizers import OptimizerState, optimizer_state
 from ilp_planner.adapter.read.replica_optimizer import (
@@ -37,7 +39,14 @@ from ilp_planner.adapter.read.tables import (
     constraints_by_name,
     dense_size,
     find_tables,
+    is_served,
     tables_of_options,
+)
+from ilp_planner.adapter.read.virtual import (
+    VirtualStore,
+    limited_l1,
+    stores_of,
+    with_virtual_kernel,
 )
 from ilp_planner.problem.data import LAYOUT_OF_TYPE
 from ilp_planner.problem.diff import KernelSettings
@@ -57,7 +66,7 @@ class Memory(Enum):
         "What a user's estimator counts beyond weights and state is the least of buffers."
     )
     AS_FLOOR = "A stock partitioner goes by them, so no shard counts as less."
-    KEPT = "They are for inference, a user's own from scratch, or a step's peak already."
+    KEPT = "They are a user's own from scratch, or a step's peak already."
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,7 @@ class ModelTable:
         is_copied: Several sharding groups each hold it.
         dense_states: The tensors of its size that the dense optimizer keeps, if it is replicated.
         replica_optimizer: What trains it in place of the dense optimizer, if it is replicated.
+        store: Its kernel, if it is a virtual table.
     """
 
     facts: TableFacts
@@ -85,14 +95,11 @@ class ModelTable:
     is_copied: bool = False
     dense_states: int = ADAM_STATES
     replica_optimizer: ReplicaOptimizer | None = None
+    store: VirtualStore | None = None
 
     @cached_property
     def side(self) -> SideBuffers:
         return side_buffers(self.facts)
-
-    @property
-    def is_quantized(self) -> bool:
-        return any(offer.compute_kernel.startswith("quant") for offer in self.offers)
 
     @property
     def trains_alike_as_replica(self) -> bool:
@@ -112,7 +119,10 @@ class ModelTable:
         constraint = replace(self.facts.constraint, enforce_hbm=settings.enforce_hbm)
         facts = replace(self.facts, constraint=constraint)
         cache = cache_settings(facts, settings)
-        return replace(self, facts=facts, optimizer=optimizer_state(facts), cache=cache)
+        l1_mib = settings.max_l1_cache_size or kernel_arguments(facts).get("max_l1_cache_size")
+        store = self.store and replace(self.store, l1_mib=l1_mib)
+        state = optimizer_state(facts)
+        return replace(self, facts=facts, optimizer=state, cache=cache, store=store)
 
     def offer(self, sharding_type: str, kernel: str) -> ShardingOption | None:
         wanted = sharding_type, kernel
@@ -146,6 +156,10 @@ class Model:
     dense_bytes: int = 0
 
     @property
+    def is_served(self) -> bool:
+        return is_served(self.facts.values())
+
+    @property
     def offers_are_priced(self) -> bool:
         """Whether the offers come with shards and prices. Our own listing leaves those out."""
         return not isinstance(self.enumerator, compat.ListingEnumerator)
@@ -161,7 +175,7 @@ def read_model(inputs: ModelInputs, check_time: Callable[[int], None] | None = N
     validation.check_topology(topology)
     facts = find_tables(inputs.module, inputs.sharders, inputs.constraints)
     check = partial(check_time, len(facts)) if check_time and not inputs.enumerator else _go_on
-    validation.check_tables(facts, topology.compute_device)
+    validation.check_tables(facts, topology)
     validation.check_constraint_names(inputs.constraints, [t.names for t in facts.values()])
     validation.check_enumerator_constraints(inputs.enumerator, facts.values())
     listed = collections_in(inputs.module) if inputs.traffic else ()
@@ -170,6 +184,13 @@ def read_model(inputs: ModelInputs, check_time: Callable[[int], None] | None = N
     measured = measured_pooling(facts.values(), inputs.traffic, inputs.batch_size)
     if measured and inputs.enumerator is None:
         facts = find_tables(inputs.module, inputs.sharders, {**inputs.constraints, **measured})
+    if inputs.enumerator is None:
+        facts = {
+            key: replace(one, constraint=with_virtual_kernel(one.constraint))
+            if one.is_virtual
+            else one
+            for key, one in facts.items()
+        }
     by_name = constraints_by_name(facts.values())
     available = after_reservation(replace(inputs, constraints=by_name))
     enumerator = inputs.enumerator or compat.ListingEnumerator(topology, inputs.batch_size, by_name)
@@ -191,7 +212,8 @@ def read_model(inputs: ModelInputs, check_time: Callable[[int], None] | None = N
     )
     if inputs.by_shard_model:
         tables = tuple(_under_shard_model(table, inputs.dense_trained) for table in tables)
-    memory = _memory_under(inputs.enumerator)
+    tables = _with_frozen(tables, inputs.by_shard_model)
+    memory = _memory_under(inputs.enumerator, facts)
     return Model(
         facts,
         tables,
@@ -216,8 +238,23 @@ def _under_shard_model(table: ModelTable, dense_trained: Collection[TableKey]) -
     return replace(table, replica_optimizer=own, dense_states=replica_states(facts, state, own))
 
 
-def _memory_under(enumerator: Any) -> Memory:
-    if not compat.estimates_training(enumerator):
+def _with_frozen(tables: Sequence[ModelTable], by_shard_model: bool) -> tuple[ModelTable, ...]:
+    """Only `shard_model` spares a table its backward pass. A table list's `frozen` assumes it."""
+    spared = spared_backward(table.facts for table in tables)
+
+    def marked(table: ModelTable) -> ModelTable:
+        facts = table.facts
+        if is_held_still(facts):
+            table = replace(table, replica_optimizer=replica_optimizer(facts, table.optimizer))
+        elif not (by_shard_model and spared[facts.key]):
+            return table
+        return replace(table, demand=replace(table.demand, frozen=spared[facts.key]))
+
+    return tuple(map(marked, tables))
+
+
+def _memory_under(enumerator: Any, facts: Mapping[TableKey, TableFacts]) -> Memory:
+    if not (compat.estimates_training(enumerator) or is_served(facts.values())):
         return Memory.KEPT
     is_default = enumerator is None or compat.has_default_estimators(enumerator)
     return Memory.REPLACED if is_default else Memory.WITH_SURPLUS
@@ -229,12 +266,12 @@ def read_offers(
     """Reads the model as a proposer or a partitioner sees it, which is only through its offers."""
     facts, traffic = tables_of_options(offers, enumerator), settings.traffic
     validation.check_topology(available, reserved=True)
-    validation.check_tables(facts, available.compute_device)
+    validation.check_tables(facts, available)
     validation.check_traffic(traffic, facts)
     constraints = compat.enumerator_state(enumerator).constraints
     validation.check_constraint_names(constraints, [t.names for t in facts.values()])
     validation.check_enumerator_constraints(enumerator, facts.values())
-    memory, states = _memory_under(enumerator), state_count(settings.dense_optimizer)
+    memory, states = _memory_under(enumerator, facts), state_count(settings.dense_optimizer)
     return Model(
         facts,
         _with_offers(facts, offers, available, traffic, dense_states=states),
@@ -272,6 +309,11 @@ def _with_offers(
             f"The enumerator offers {format_list(stray)}, which no given sharder shards."
         )
     listed = with_variable_batches([facts[key] for key in facts if key in by_table], traffic)
+    for table in (table for table in listed if table.is_virtual):
+        by_table[table.key] = some = list(map(copy.copy, by_table[table.key]))
+        for offer in some:
+            offer.key_value_params = limited_l1(table, offer.key_value_params)
+    stores = stores_of(listed, by_table, topology.world_size)
     choices = [(table, choices_among(table, by_table[table.key])) for table in listed]
     exchanges = exchanges_of(choices, _batch_size(offers))
     tables, in_pods = [], compat.host_size(topology) > topology.local_world_size
@@ -281,6 +323,9 @@ def _with_offers(
         reasons = [_why_unusable(offer, topology) for offer in offered]
         cached = next((o for o in offered if "caching" in o.compute_kernel), offered[0])
         optimizer = optimizer_state(table)
+        demand = demand_of(table, offered[0], optimizer, traffic, index_dedup)
+        if store := stores.get(table.key):
+            demand = replace(demand, live_row_bytes=store.live_row_bytes)
         tables.append(
             ModelTable(
                 table,
@@ -289,9 +334,10 @@ def _with_offers(
                 tuple(o for o, reason in zip(offered, reasons, strict=True) if not reason),
                 tuple(dict.fromkeys(filter(None, reasons))),
                 in_pods,
-                demand_of(table, offered[0], optimizer, traffic, index_dedup),
+                demand,
                 exchanges[table.key],
                 topology.world_size,
+                store=store,
                 **others,
             )
         )

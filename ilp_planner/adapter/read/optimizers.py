@@ -86,7 +86,8 @@ def optimizer_state(table: TableFacts) -> OptimizerState:
             params["optimizer"] = optimizer_type_to_emb_opt_type(declared)
         except ValueError:
             params["optimizer"] = declared.__name__
-    optimizer = params.get("optimizer", "EXACT_SGD")
+    default = "EXACT_ROWWISE_ADAGRAD" if table.is_virtual else "EXACT_SGD"
+    optimizer = params.get("optimizer", default)
     name = getattr(optimizer, "name", str(optimizer))
     dtypes = params.get("optimizer_state_dtypes") or {}
     moments = []

@@ -12,7 +12,8 @@ from ilp_planner.adapter.read.kernels import cache_settings, kernel_arguments
 from ilp_planner.adapter.read.optimizers import optimizer_state
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
 from ilp_planner.adapter.table_settings import settings_of
-from ilp_planner.problem.diff import Shardings, TableSharding
+from ilp_planner.problem.data import is_key_value
+from ilp_planner.problem.diff import Shardings
 
 
 class Position(NamedTuple):
@@ -35,7 +36,8 @@ def output_positions(
         if (sharding := shardings.get(key)) is None:
             continue
         kind = table.collection, sharding.sharding_type
-        kernel = _kernel_of(table, sharding, entries.get(key, table.constraint))
+        width = sharding.sizes[0][1] if sharding.sizes else 0
+        kernel = kernel_key(table, sharding.kernel, width, entries.get(key, table.constraint))
         ranks = (0,) if sharding.sharding_type == "data_parallel" else sharding.ranks
         for group in (table.collection, kind, *((kind, rank, kernel) for rank in ranks)):
             firsts.setdefault(group, index)
@@ -53,7 +55,7 @@ def output_order(
     return tuple(sorted(positions, key=positions.__getitem__))
 
 
-def _kernel_of(table: TableFacts, sharding: TableSharding, entry: Any) -> Hashable:
+def kernel_key(table: TableFacts, kernel: str, width: int, entry: Any) -> Hashable:
     """Returns a value that a rank's tables share if TorchRec's `group_tables` joins them."""
     optimizer, settings = optimizer_state(table), settings_of(entry)
     cache = {f"cache_{name}": one for name, one in settings.pop("cache_params", {}).items()}
@@ -61,15 +63,18 @@ def _kernel_of(table: TableFacts, sharding: TableSharding, entry: Any) -> Hashab
     arguments["optimizer"] = optimizer.is_named and optimizer.name
     arguments["learning_rate"] = arguments.pop("lr", arguments.get("learning_rate"))
     ignored = "cache_load_factor", "cache_stats"
-    is_prefetched = sharding.kernel == "key_value" or (
-        sharding.kernel.endswith("caching")
-        and cache_settings(table, entry.cache_params).is_prefetched
+    is_prefetched = is_key_value(kernel) or (
+        kernel.endswith("caching") and cache_settings(table, entry.cache_params).is_prefetched
     )
     return (
         table.data_type,
         table.pooled and getattr(table.config, "pooling", None),
-        sharding.kernel.split("_uvm")[0],
-        is_prefetched and sharding.sizes[0][1],
+        kernel.split("_uvm")[0],
+        is_prefetched and width,
+        *(
+            getattr(table.config, name, False)
+            for name in ("enable_embedding_update", "stash_weights")
+        ),
         arguments.get("use_one_tbe_per_table") and table.name,
         frozenset((name, repr(one)) for name, one in arguments.items() if name not in ignored),
     )

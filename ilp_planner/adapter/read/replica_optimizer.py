@@ -12,6 +12,7 @@ import torch
 from torchrec.optim import RowWiseAdagrad
 
 from ilp_planner.adapter import compat
+from ilp_planner.adapter.read.frozen import is_frozen, takes_declared_optimizer
 from ilp_planner.adapter.read.kernels import kernel_arguments
 from ilp_planner.adapter.read.optimizers import OptimizerState
 from ilp_planner.adapter.read.tables import TableFacts
@@ -50,23 +51,13 @@ class ReplicaOptimizer:
     matches_kernel: bool
 
 
-def is_frozen(table: TableFacts) -> bool:
-    return _takes_declared_optimizer(table) and not table.weight.requires_grad
-
-
-def _takes_declared_optimizer(table: TableFacts) -> bool:
-    """A fused module has an optimizer of its own, and a quantized one has no parameters."""
-    is_plain = table.config is not None and not hasattr(table.module, "optimizer_type")
-    return is_plain and isinstance(table.weight, torch.nn.Parameter)
-
-
 def replica_optimizer(table: TableFacts, state: OptimizerState) -> ReplicaOptimizer | None:
     """Returns None if no optimizer is declared, or if only FBGEMM's kernels have that one."""
     if is_frozen(table):
         return ReplicaOptimizer(None, {}, matches_kernel=True)
     given = _KERNEL_DEFAULTS | kernel_arguments(table)
     kind = _CLASSES.get(state.name)
-    if not (kind and state.declared and _takes_declared_optimizer(table)):
+    if not (kind and state.declared and takes_declared_optimizer(table)):
         return None
     arguments = {"lr": given.get("lr", given["learning_rate"])}
     if kind is not torch.optim.SGD:

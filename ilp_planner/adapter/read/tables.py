@@ -84,8 +84,31 @@ class TableFacts:
         return bool(self.weight.shape[1] != getattr(self.config, "embedding_dim", None))
 
     @property
+    def is_quantized(self) -> bool:
+        return self.weight.dtype == torch.uint8
+
+    @property
+    def is_virtual(self) -> bool:
+        """Whether its rows are only a space of ids, of which a store holds the live ones."""
+        return bool(getattr(self.config, "use_virtual_table", False))
+
+    @property
+    def buckets(self) -> int | None:
+        """The number of equal parts in a virtual table's id space, if it has said."""
+        return self.config.total_num_buckets if self.is_virtual else None
+
+    @property
+    def may_be_key_value(self) -> bool:
+        return self.is_virtual or "key_value" in (self.constraint.compute_kernels or ())
+
+    @property
     def fused_params(self) -> Mapping[str, Any]:
         return compat.fused_params(self.sharder)
+
+
+def is_served(tables: Iterable[TableFacts]) -> bool:
+    """Whether they are a quantized model's, which one process looks up and nothing trains."""
+    return {table.is_quantized for table in tables} == {True}
 
 
 def names_of(name: str, *paths: str) -> tuple[str, ...]:

@@ -8,7 +8,9 @@ from torchrec.distributed.planner.constants import POOLING_FACTOR
 from torchrec.distributed.planner.types import Topology
 
 from ilp_planner.adapter import compat
+from ilp_planner.adapter.read.demand import Traffic, traffic_of
 from ilp_planner.adapter.read.tables import Constraints, TableFacts, TableKey
+from ilp_planner.adapter.read.virtual import check_buckets
 from ilp_planner.problem.data import check_size
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.step import Demand
@@ -45,18 +47,24 @@ def check_topology(topology: Topology, reserved: bool = False) -> None:
             require_number(f"Topology.{tier}_cap of rank {device.rank}", size)
 
 
-def check_tables(tables: Mapping[TableKey, TableFacts], device: str) -> None:
+def check_tables(tables: Mapping[TableKey, TableFacts], topology: Topology) -> None:
     check_size(len(tables), 1)
     for table in tables.values():
-        _check_supported(table, device)
+        _check_supported(table, topology.compute_device)
+        check_buckets(table, topology.world_size)
         _check_constraint(table)
 
 
 def _check_supported(table: TableFacts, device: str) -> None:
-    if any(getattr(part, "use_virtual_table", False) for part in (table.config, table.constraint)):
+    if table.is_virtual and table.is_quantized:
         raise InvalidInputError(
-            f"Table {table.full_name} is a virtual table (use_virtual_table), whose memory "
-            "TorchRec does not estimate. Plan this model with EmbeddingShardingPlanner."
+            f"Table {table.full_name} is both virtual and quantized. Its store is filled only "
+            "after sharding, and its memory is not known. Plan it with EmbeddingShardingPlanner."
+        )
+    if table.is_virtual and device != "cuda":
+        raise InvalidInputError(
+            f"Table {table.full_name} is a virtual table, whose kernels need CUDA, and the "
+            f"topology is {device!r}. Plan for GPUs, or turn use_virtual_table off."
         )
     if table.constraint.device_group not in (None, device):
         raise InvalidInputError(
@@ -92,7 +100,7 @@ def _check_constraint(table: TableFacts) -> None:
 
 
 def check_traffic(
-    traffic: Mapping[str, object],
+    traffic: Traffic,
     tables: Mapping[TableKey, TableFacts],
     others: Iterable[TableKey] = (),
 ) -> None:
@@ -103,6 +111,14 @@ def check_traffic(
         if name not in names:
             raise InvalidInputError(
                 f"The traffic under {name!r} matches no table. {suggest(str(name), names)}"
+            )
+    for table in tables.values():
+        live, rows = traffic_of(table, traffic).live_rows, table.weight.shape[0]
+        if live and not (table.is_virtual and live <= rows):
+            fault = f"has only {rows:,} ids" if table.is_virtual else "is not a virtual table"
+            raise InvalidInputError(
+                f"Table {table.full_name} is given {live:,} live rows, and {fault}. Correct "
+                "live_rows, or leave it out."
             )
 
 
