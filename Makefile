@@ -18,7 +18,7 @@ demo: $(READY)
 	$(BIN)/ilp-planner demo
 
 test: $(READY)
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 -m "not slow"
 
 test-all: $(READY)
 	ALL_SEEDS=1 $(BIN)/pytest --quiet --numprocesses 2

@@ -61,6 +61,7 @@ assert {word!r} in CliRunner().invoke(app, ["plan", "--help"], env=dict(COLUMNS=
         ("Add a goal", 1, "objective=Objective('peak_ddr')", "GIB", "peak_ddr"),
     ],
 )
+@pytest.mark.slow
 def test_an_example_works_from_end_to_end(heading, most_files, change, unit, word, tmp_path):
     page = (ROOT / "docs" / "architecture.md").read_text()
     section = page.split(f"## {heading}\n")[1].split("\n## ")[0]

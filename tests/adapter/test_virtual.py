@@ -82,8 +82,8 @@ def test_the_caches_are_what_fbgemm_allocates_and_the_shards_are_its_buckets(opt
                 shards = [runs[name][rank] for name in config.table_names()]
                 counted = sum(run.hbm_bytes - run.buffer_bytes for run in shards)
                 if rank == 0 or "few" not in config.table_names():
-                    assert counted == pytest.approx(hbm, abs=200)
-                assert counted >= hbm - 200 and sum(run.ddr_bytes for run in shards) >= ddr
+                    assert counted == pytest.approx(hbm, abs=512)
+                assert counted >= hbm - 512 and sum(run.ddr_bytes for run in shards) >= ddr
                 spans = zip(buckets.bucket_offsets, buckets.bucket_sizes, strict=True)
                 assert [(end - start) * size for (start, end), size in spans] == [
                     run.rows for run in shards

@@ -57,6 +57,7 @@ def test_a_budget_that_was_dropped_is_not_offered_again_as_a_fix():
     assert solve(lifted).objective_ms == 1 and list(user_rules(lifted)) == []
 
 
+@pytest.mark.slow
 def test_conflicts_are_minimal_and_memory_fixes_work_by_brute_force():
     checked = 0
     for seed in some(range(80)):

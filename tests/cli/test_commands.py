@@ -232,12 +232,14 @@ for arguments in (["demo"], *saved, ["plan", tables, *{CLUSTER}]):
 """
 
 
+@pytest.mark.slow
 def test_without_torch_saved_files_work_and_planning_gives_the_install_commands():
     output = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH], text=True)
     assert [line[5] for line in output.splitlines() if line.startswith("exit")] == list("00001")
     assert "critical_path" in output and "pip install --no-deps torchrec==1.8.0" in output
 
 
+@pytest.mark.slow
 def test_doctor_tries_the_install_and_knows_the_common_conflicts():
     checkup = data_of("doctor")
     assert checkup["ok"] and not any("compiled" in problem for problem in checkup["problems"])

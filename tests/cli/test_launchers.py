@@ -50,6 +50,7 @@ with torchrun_job(None) as job:
 """
 
 
+@pytest.mark.slow
 def test_two_tasks_of_srun_that_are_each_first_on_their_host_join_as_two_hosts():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

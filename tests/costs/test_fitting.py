@@ -167,6 +167,7 @@ def test_on_fast_links_the_lookups_of_trials_do_not_drown_their_collectives():
     assert median(some["links within hosts"] / sum(some.values()) for some in times) > 0.25
 
 
+@pytest.mark.slow
 def test_noisy_trials_do_not_make_copying_outputs_stand_in_for_the_links():
     real, drawn = round_profile(latency_us=2000, link_sharing=1.0), drafts(6)
     problem, plan = drawn[0][0]

@@ -4,6 +4,7 @@ import threading
 import time
 from datetime import timedelta
 
+import pytest
 import torch.distributed as dist
 from torchrec.distributed.planner.types import PlannerError
 
@@ -102,6 +103,7 @@ def test_a_plan_that_cannot_be_sent_is_an_error_on_every_rank():
     assert all("cannot pickle" in words for words in on_ranks(2, task))
 
 
+@pytest.mark.slow
 def test_ranks_wait_for_the_plan_longer_than_a_collective_may_take():
     def task(_):
         impatient = dist.new_group(timeout=timedelta(seconds=3))

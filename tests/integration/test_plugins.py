@@ -190,6 +190,7 @@ for lifted in ({}, {"ascend_range": False}):
 """
 
 
+@pytest.mark.slow
 def test_it_plans_on_a_torchrec_that_treats_npu_as_cuda(tmp_path):
     """Huawei's patches add `npu` wherever the planner tests for `cuda`, and change no signature."""
     copy = shutil.copytree(Path(torchrec.__file__).parent, tmp_path / "torchrec")

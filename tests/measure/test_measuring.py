@@ -107,6 +107,7 @@ def test_the_collectives_that_are_priced_are_those_that_torchrec_calls(make, kin
 
 
 @pytest.mark.parametrize(("ranks", "host", "shapes"), [(1, 1, []), (4, 2, [(2, 2), (1, 2)])])
+@pytest.mark.slow
 def test_calibration_gives_every_rank_one_profile_of_all_that_it_timed(ranks, host, shapes):
     def task(_rank):
         small = {
@@ -209,6 +210,7 @@ def test_without_a_process_group_the_way_out_is_named():
         calibrate()
 
 
+@pytest.mark.slow
 def test_the_command_measures_a_saved_plan_and_writes_a_corrected_profile(tmp_path):
     constraints = {"a": only("data_parallel"), "s": only("table_wise")}
     result = plan_of(Model(**TABLES), cluster(1), constraints, profile="h100")[1]

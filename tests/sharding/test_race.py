@@ -77,6 +77,7 @@ def test_it_calibrates_again_only_on_another_cluster(tmp_path, monkeypatch):
     assert sorted(one.name for one in tmp_path.glob("cal*")) == ["calibrated 1 0", "calibrated 2 0"]
 
 
+@pytest.mark.slow
 def test_the_plan_that_is_measured_to_be_fastest_is_taken(tmp_path, monkeypatch):
     def time_steps(self, job, plan, seconds):
         return [10.0 + sum(one.compute_kernel == "dense" for one in plan.plan["ebc"].values())] * 3
@@ -90,6 +91,7 @@ def test_the_plan_that_is_measured_to_be_fastest_is_taken(tmp_path, monkeypatch)
     assert "10 ms a step, measured" in result.job.outcome and result.lower_bound_ms < result.step_ms
 
 
+@pytest.mark.slow
 def test_a_plan_that_fails_on_one_rank_in_a_step_is_dropped_on_all(
     tmp_path, monkeypatch, short_laps
 ):

@@ -154,6 +154,7 @@ def test_two_orders_with_one_metadata_are_told_apart_only_by_the_constraints(tmp
     assert_close(resumed(setting, old, previous=old, constraints=told), expected)
 
 
+@pytest.mark.slow
 def test_previous_comes_before_a_folder_whose_plan_has_another_order(tmp_path):
     setting, old, folder = Setting(), tmp_path / "old", tmp_path / "job"
     expected = saved_by_torchrec(setting, stock_plan(setting, MIXED), old)

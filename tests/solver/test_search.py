@@ -48,6 +48,7 @@ def tight(tables=40, ranks=8, seed=0):
     )
 
 
+@pytest.mark.slow
 def test_the_plan_repeats_whatever_the_hash_seed_and_the_cores():
     code = (
         "import os, sys\n"

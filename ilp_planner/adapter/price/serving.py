@@ -107,6 +107,7 @@ def _shard(model: Model, table: ModelTable, option: Option, run: Run, share: flo
     buffers = id_bytes + (1 + outputs) * output_bytes + ids * _CACHE_BYTES_PER_ID * is_cached
     buffers = math.ceil(buffers * shard_ids.peak_ratio(demand))
     is_offloaded = "uvm" in option.kernel and not facts.fused_params.get("enforce_hbm")
+    is_offloaded |= device == "mtia"  # TorchRec keeps its quantized tables in DDR.
     hbm, ddr = (buffers, weights) if is_offloaded else (buffers + weights, 0)
     hbm += _cache_bytes(facts, run.rows, dim) if is_cached else 0
     hbm, ddr = (0, hbm + ddr) if device == "cpu" else (hbm, ddr)
