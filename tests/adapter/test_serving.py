@@ -1,5 +1,6 @@
 """A quantized model is planned for one process, and its plan serves the unsharded one's outputs."""
 
+import inspect
 from collections import Counter
 
 import pytest
@@ -41,6 +42,12 @@ class Served(nn.Module):
         return self.ebc(features).to_dict() | found
 
 
+takes_a_plan = pytest.mark.skipif(
+    "sharding_plan" not in inspect.signature(shard_quant_model).parameters,
+    reason="this TorchRec's shard_quant_model takes no plan",
+)
+
+
 def quantized(model, dtype=INT8, split=True):
     if split:
         kinds = [EmbeddingBagCollection, EmbeddingCollection]
@@ -75,6 +82,7 @@ def weights_by_rank(result):
         (FP16, 2, {}),
     ],
 )
+@takes_a_plan
 def test_a_plan_gives_the_unsharded_outputs_in_the_planned_bytes(dtype, ranks, kinds, monkeypatch):
     monkeypatch.setattr(global_settings, "PROPOGATE_DEVICE", True)  # Or else it shards onto CUDA.
     model, sharders = quantized(Served(), dtype, split=dtype != FP16), get_default_sharders()
@@ -92,6 +100,7 @@ def test_a_plan_gives_the_unsharded_outputs_in_the_planned_bytes(dtype, ranks, k
     assert +weights_by_rank(made.result) == allocated
 
 
+@takes_a_plan
 def test_cuda_pads_rows_and_each_cache_is_as_wide_as_its_own_tables(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     device = type("Properties", (), {"total_memory": 80 * GIB})
