@@ -1,6 +1,8 @@
 """The public names. `__init__.py` loads each from this list when it is first used."""
 
 from .adapter.read.hardware import detect_topology as detect_topology
+from .analysis.mps import export_mps as export_mps
+from .analysis.rating import rate_plan as rate_plan
 from .analysis.solving import solve as solve
 from .commands.compare import compare_planners as compare_planners
 from .commands.compare import compare_plans as compare_plans
@@ -14,7 +16,6 @@ from .commands.size import size_cluster as size_cluster
 from .commands.verify import verify_plan as verify_plan
 from .commands.verify import verify_tables as verify_tables
 from .costs.profile import MachineProfile as MachineProfile
-from .files.mps import export_mps as export_mps
 from .files.profiles import load_profile as load_profile
 from .files.profiles import save_profile as save_profile
 from .files.saved import load_plan as load_plan
@@ -41,6 +42,7 @@ from .planning.execution.plan import ModelExecutionPlan as ModelExecutionPlan
 from .problem.budgets import Budget as Budget
 from .problem.data import Capacity as Capacity
 from .problem.data import Option as Option
+from .problem.data import Placement as Placement
 from .problem.data import Problem as Problem
 from .problem.data import Run as Run
 from .problem.data import Table as Table

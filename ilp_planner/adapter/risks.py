@@ -215,6 +215,17 @@ def _frozen_weights(table: ModelTable, option: Option, device: str) -> str | Non
     )
 
 
+def _served_floats(table: ModelTable, option: Option, device: str) -> str | None:
+    facts = table.facts
+    is_float = facts.is_quantized and not facts.data_type.startswith("INT")
+    if is_float and runtime.SPLIT_SCALE_BIAS not in facts.fused_params:
+        return (
+            f"the sharders that shard_quant_model picks by itself fail on {facts.data_type} rows. "
+            "Give it sharders=get_default_sharders()"
+        )
+    return None
+
+
 def _placeholder(table: ModelTable, option: Option, device: str) -> str | None:
     if runtime.is_placeholder(table, runtime.split_in(option)):
         return (
@@ -244,6 +255,7 @@ RISKS = (
     _untrained_replica,
     _too_wide_to_keep_whole,
     _frozen_weights,
+    _served_floats,
     _placeholder,
 )
 

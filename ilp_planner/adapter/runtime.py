@@ -28,6 +28,8 @@ from ilp_planner.problem.layouts import rows_in_buckets
 
 ROW_TYPES = ("row_wise", "table_row_wise")
 COLUMN_TYPES = ("column_wise", "table_column_wise", "grid_shard")
+_MOST_SERVED_ROW_BYTES = 4096
+"""CUDA's kernels for inference take no longer row, with its scale and its padding."""
 _MOST_LFU_ROWS = (2**24 - 2) * 32
 """FBGEMM allows so many sets, of 32 rows each."""
 
@@ -81,6 +83,8 @@ def split_in(option: Option) -> list[tuple[int, int, int]]:
 
 def _uneven_rows(table: ModelTable, option: Option, device: str) -> str | None:  # R3
     if has_uneven_rows(table, option.sharding_type, option.kernel, split_in(option)):
+        if buckets := table.facts.buckets:
+            return f"its shards are not the ranks' shares of its {buckets:,} total_num_buckets"
         return "its rows are split unevenly, and training buckets ids evenly"
     return None
 
@@ -95,7 +99,10 @@ def _odd_width(table: ModelTable, option: Option, device: str) -> str | None:  #
 
 def _too_wide(table: ModelTable, option: Option, device: str) -> str | None:  # R12
     most, width = compat.most_cuda_columns(), option.runs[0].columns
-    if device == "cuda" and width > most and not option.kernel.startswith("quant"):
+    is_packed = table.facts.is_quantized and table.facts.data_type.startswith("INT")
+    if is_packed:
+        most = int((_MOST_SERVED_ROW_BYTES - 16) / table.demand.element_bytes)
+    if device == "cuda" and width > most and (is_packed or not table.facts.is_quantized):
         return (
             f"CUDA kernels take shards of at most {most:,} columns, not {width:,}: allow "
             f"column_wise, with a min_partition of at most {most:,} that divides the dim"

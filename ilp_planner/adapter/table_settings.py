@@ -16,12 +16,13 @@ FIELDS = (
     "output_dtype",
     "key_value_params",
 )
-CACHE_SETS, CACHE_RESERVED_MEMORY = "cache_sets", "cache_reserved_memory"
+CACHE_SETS, CACHE_RESERVED_MEMORY, EVICTION = "cache_sets", "cache_reserved_memory", "eviction"
 """These are facts about the model, which a table's settings hold too where they apply."""
 _CLASSES = {
     "cache_params": "CacheParams",
     "key_value_params": "KeyValueParams",
     "multipass_prefetch_config": "MultiPassPrefetchConfig",
+    "kvzch_tbe_config": "KVZCHTBEConfig",
     "bounds_check_mode": "BoundsCheckMode",
     "algorithm": "CacheAlgorithm",
 }
@@ -43,7 +44,7 @@ def _plain(name: str, value: Any) -> Any:
     if name in _CLASSES:
         fields = value._asdict() if hasattr(value, "_asdict") else vars(value)
         return {key: _plain(key, item) for key, item in fields.items() if item is not None}
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) and not hasattr(value, "_fields"):
         return [_plain("", item) for item in value]
     return LIVE_OBJECT
 

@@ -10,6 +10,7 @@ from ilp_planner.analysis.parameters import TUNING
 from ilp_planner.analysis.probing import least
 from ilp_planner.analysis.sizes import Size, SizeRating
 from ilp_planner.analysis.what_if import Notify, any_plan, probe, what_if
+from ilp_planner.describe.answer import is_served
 from ilp_planner.problem.data import (
     USUAL_RANKS_PER_HOST,
     Capacity,
@@ -237,6 +238,8 @@ def without_and_with_offloading(
 
 def _no_worse(own: SizeRating, resident: SizeRating | None) -> SizeRating:
     """A plan without offloading is valid with it too, though its bound is not."""
+    if resident and resident.valid and is_served(resident):  # It offloads only where it must.
+        return resident
     if not (resident and resident.cost) or (own.cost or math.inf) <= resident.cost:
         return own
     if (own.samples_per_second or 0) > (resident.samples_per_second or 0):

@@ -17,7 +17,7 @@ from ilp_planner.problem.data import Plan, Problem
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.priced_for import recomputed_in
-from ilp_planner.problem.rating import Rating, rate_plan
+from ilp_planner.problem.rating import Rating, rating_of
 from ilp_planner.problem.result import figures_of
 from ilp_planner.problem.variations import on_devices
 
@@ -53,11 +53,11 @@ def verify_file(path: PathLike, sizes: Mapping[str, Sizes], profile: ProfileLike
     saved = read_plan(path)
     problem = on_job_devices(saved.problem, **sizes)
     if malformed := find_malformed(problem, saved.plan):
-        return rate_plan(problem, None, malformed).extended(Verdict)
+        return rating_of(problem, None, malformed).extended(Verdict)
     problem = repriced(problem, profile, (table.compute_kernel for table in saved.tables))
     faults = find_faults(problem, saved.plan) + saved.misstatements()
     faults += false_claims(saved.figures, figures_of(saved.problem, saved.plan))
-    rating = rate_plan(problem, saved.plan, faults)
+    rating = rating_of(problem, saved.plan, faults)
     return verdict_of(rating, problem, saved.plan)
 
 

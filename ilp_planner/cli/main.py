@@ -31,6 +31,7 @@ from ilp_planner.files.numbers import parse_sizes
 from ilp_planner.files.running import read_running_job
 from ilp_planner.files.saved import result_fields
 from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.problem.live_rows import room_for_rows
 from ilp_planner.report import advice, buying, grids, text
 
 app = typer.Typer(
@@ -60,6 +61,8 @@ def _deliver(out: Output, planned: Planned, output: str | None, html: str | None
     result, execution = planned.result, planned.execution
     save_outputs(planned, output, html, out.progress)
     out.data = {**result_fields(result), "assumed": planned.assumed}
+    if room := room_for_rows(result):
+        out.data["room_for_live_rows"] = room
     out.data["conditions"] = assumption_rows(result.problem)
     out.parts = [*advice.opening(result, planned.running), "", text.placements(result)]
     out.parts += format_details(result).split("\n")

@@ -100,7 +100,9 @@ def parse_flags(setup: Setup, goals: Goals) -> JobSpec:
         previous=setup.previous,
         keep_checkpoints=setup.keep_checkpoints,
         goal_changes=_goal_changes(goals),
-        solver=SolverOptions(gap, goals.seed, goals.reproducible, goals.work),
+        solver=SolverOptions(
+            gap, goals.seed, goals.reproducible, goals.work, _goal_name(goals.method)
+        ),
         timeout_seconds=goals.timeout,
     )
 

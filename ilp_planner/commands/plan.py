@@ -67,8 +67,6 @@ def plan_tables(
         sync_every = old.sync_every if sync_every is None else sync_every
         group_layout = group_layout or old.layout
     grouping = _grouping(group_size, sync_every, group_layout)
-    if grouping and spec.inference:
-        raise InvalidInputError("--group-size is for training. `size --inference` counts copies.")
     workload = load_workload(source, spec, on_progress)
     from ilp_planner.planning.offline import plan_workload
     from ilp_planner.planning.pricing import build_problem

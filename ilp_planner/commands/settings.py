@@ -161,6 +161,9 @@ class Goals:
     work: Annotated[
         float | None, _goal("How long to search, in about seconds of one core. Default: by size.")
     ] = None
+    method: Annotated[
+        str, _goal("search, our own, or cp_sat, the textbook program with CP-SAT alone.")
+    ] = "search"
 
 
 DEFAULT_GOALS = Goals()

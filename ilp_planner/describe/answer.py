@@ -44,6 +44,9 @@ def time_of(rating: Rating, measure: str | None = None) -> float | None:
 
 def source_of_times(ratings: Sequence[Rating], measure: str | None = None) -> str:
     """Says what those times are, as in `predicted by the profile 2x4 CPU`."""
+    conditions = (one.subject.problem.conditions for one in ratings if one.subject)
+    if own := dict.fromkeys(one.cost_model for one in conditions if one and one.cost_model):
+        return f"by the cost model {format_list(own)}, not measured"
     if (measure := measure or measure_of(ratings)) != STEP_TIME.name:
         if any(map(is_served, ratings)):
             return "by our estimate from the devices' bandwidths, not measured"

@@ -1,1 +1,1 @@
-"""Reads and writes plan and problem files, table lists and MPS."""
+"""Reads and writes plan and problem files, and reads table lists, logs and checkpoints."""

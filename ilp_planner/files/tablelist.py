@@ -123,7 +123,7 @@ def canonical(word: str, spellings: Mapping[str, str]) -> str:
     """Returns our name for a word, however it is spelt. A ValueError lists the choices."""
     found = spellings.get(re.sub(r"[\W_]", "", word.lower().removeprefix("torch.")))
     if found is None:
-        raise ValueError(f"is not one of {format_list(dict.fromkeys(spellings.values()))}")
+        raise ValueError(f"is not one of {format_list(dict.fromkeys(spellings.values()), 20)}")
     return found
 
 
@@ -273,7 +273,10 @@ class _Cells:
                 self.refuse(column, "is a formula with no saved result. Save it in a spreadsheet")
         virtual, dim = self.virtual(), self.number("dim", MAX_DIM, True)
         most = min(MAX_ID_SPACE, MAX_VIRTUAL_ELEMENTS // dim) if virtual else MAX_ROWS
-        rows = self.number("rows", most, True)
+        rows = self.number("rows", MAX_ID_SPACE, True)
+        if rows > most:
+            hint = "" if virtual else ", or the table virtual, by its kernels or its live_rows"
+            self.refuse("rows", f"must be from 1 to {most:,}{hint}")
         features, pooling = self.features(name)
         factor = self.number("cache_load_factor", 1) if self.text("cache_load_factor") else None
         if factor in (0, 1):
@@ -300,6 +303,9 @@ class _Cells:
 
     def virtual(self) -> VirtualSpec | None:
         """A table is virtual if it names such a kernel, or fills in a column for those."""
+        for name, unit in zip(VIRTUAL[2:], ("MiB", "GiB"), strict=True):
+            if re.search("[a-zA-Z]$", self.text(name)):
+                self.refuse(name, f"must be a plain number of {unit}")
         given = {
             name: int(self.number(name, MAX_ID_SPACE, True)) for name in VIRTUAL if self.text(name)
         }

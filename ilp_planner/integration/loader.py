@@ -19,11 +19,13 @@ from ilp_planner.adapter.read.hardware import within_devices
 from ilp_planner.adapter.read.inputs import after_reservation
 from ilp_planner.adapter.read.recomputed import check_recomputes
 from ilp_planner.adapter.read.tables import Constraints, find_tables
+from ilp_planner.adapter.table_settings import settings_of
 from ilp_planner.adapter.write.saved import saved_options, saved_sharding_plan
 from ilp_planner.files.saved import load_plan, save_plan
 from ilp_planner.files.text import PathLike, check_writable, keep_copy
 from ilp_planner.planning.loading import at_paths_of, check_running, device_faults, shape_faults
 from ilp_planner.planning.request import Request, Saved
+from ilp_planner.problem.data import is_virtual
 from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.priced_for import has_old_count, recomputed_in
 from ilp_planner.problem.result import PlanResult
@@ -138,6 +140,7 @@ class ILPPlanLoader(compat.PlanLoader):
         if faults := check_running(result, topology, batch_size=batch_size)[0]:
             logger.warning("The plan in %s does not fit: %s.", self.path, format_list(faults, 3))
             return None
+        _check_virtual_tables(self.path, result, planner)
         warn(*self._review(result))
         options = saved_options(result, {})
         for table, option in zip(result.problem.tables, tuple(options), strict=True):
@@ -165,6 +168,22 @@ class ILPPlanLoader(compat.PlanLoader):
 
     def get_plan_id(self) -> str:
         return os.fspath(self.path)
+
+
+def _check_virtual_tables(path: PathLike, result: PlanResult, planner: Any) -> None:
+    """The stock planner takes a loaded table's kernel and caches from its own constraints."""
+    constraints = (planner and compat.planner_state(planner).constraints) or {}
+    for table, option, _ in result.choices() if planner else ():
+        given, caches = constraints.get(table.name), table.settings.get("key_value_params")
+        is_named = given and option.kernel in (given.compute_kernels or ())
+        if is_virtual(option.kernel) and not (
+            is_named and settings_of(given).get("key_value_params") == caches
+        ):
+            raise InvalidInputError(
+                f"In {path}, table {table.full_name} has the {option.kernel} kernel and the "
+                f"KeyValueParams {caches}. The stock planner keeps those only if its constraints "
+                "have them too. Use ILPShardingPlanner or load_sharding_plan."
+            )
 
 
 def _has_unlike_caches(result: PlanResult) -> bool:

@@ -21,6 +21,7 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner.adapter import compat
+from ilp_planner.adapter.price.own_times import ShardTime
 from ilp_planner.adapter.read import ascend
 from ilp_planner.adapter.read.demand import Traffic
 from ilp_planner.adapter.read.dense_optimizer import DenseOptimizer
@@ -36,8 +37,8 @@ from ilp_planner.integration.errors import as_planner_errors
 from ilp_planner.integration.loader import offered_by, save_for_restart
 from ilp_planner.planning.evaluation import evaluate
 from ilp_planner.planning.pipeline import PlannedModel, plan_model
-from ilp_planner.planning.pricing import build_problem
 from ilp_planner.planning.request import Request, read_previous, search_for
+from ilp_planner.planning.solving import problem_to_search
 from ilp_planner.problem.budgets import Budget
 from ilp_planner.problem.data import Problem
 from ilp_planner.problem.diff import Shardings
@@ -80,6 +81,7 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
             if that optimizer reads whole rows, since either changes what it learns.
         dense_optimizer: What trains replicated tables: a name such as `sgd`, or what builds one
             from a list of parameters. Its state is counted, and by default Adam's.
+        cost_model: A function that is shown each shard, and returns its time in milliseconds.
 
     Attributes:
         result: The `PlanResult` of the last plan.
@@ -114,6 +116,7 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         traffic: Traffic | None = None,
         keep_training: bool = True,
         dense_optimizer: DenseOptimizer | None = None,
+        cost_model: ShardTime | None = None,
     ) -> None:
         stock = {
             "topology": topology,
@@ -138,7 +141,12 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
                 on_progress=on_progress,
                 keep_training=keep_training,
                 dense_optimizer=dense_optimizer,
+                cost_model=cost_model,
             )
+            if not (cost_model is None or callable(cost_model)):
+                raise InvalidInputError(
+                    f"cost_model must be a function of a shard, and is {cost_model!r}."
+                )
             objective = _objective_of(settings.objective, performance_model)
             if topology is None:
                 _warn_of_default_hardware()
@@ -202,9 +210,9 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         return rating
 
     def build_problem(self, module: nn.Module, sharders: Sequence[Any] | None = None) -> Problem:
-        """Returns the priced default options, for `solve` or `save_problem`."""
+        """Returns the priced options that `plan` would search, for `solve` or `save_problem`."""
         with as_planner_errors():
-            return build_problem(replace(request_of(self, module, sharders), space=SearchSpace()))
+            return problem_to_search(request_of(self, module, sharders))
 
     def get_selected_options(self) -> list[ShardingOption]:
         """Returns the placed options of the last plan that was made on this process."""

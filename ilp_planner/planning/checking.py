@@ -24,7 +24,7 @@ from ilp_planner.problem.diff import Shardings, TableSharding, shardings_of
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.layouts import shard_boxes
 from ilp_planner.problem.loads import PlanLoads
-from ilp_planner.problem.rating import Rating, rate_plan
+from ilp_planner.problem.rating import Rating, rating_of
 from ilp_planner.wording import format_apart
 
 
@@ -92,7 +92,7 @@ def rate_as_given(
     catalog: Catalog, checked: CheckedPlan, given: ShardingPlan | Shardings, bound: float | None
 ) -> Rating:
     """Rates the plan as it would run. Only a plan that we write keeps unlike caches apart."""
-    rating = rate_plan(checked.problem, checked.plan, checked.faults, bound)
+    rating = rating_of(checked.problem, checked.plan, checked.faults, bound)
     if checked.plan is None:
         return rating
     rating = with_changes_of_training(rating, catalog.model, checked.problem, checked.plan)

@@ -15,7 +15,7 @@ from ilp_planner.planning.solving import solve_catalog, with_plans
 from ilp_planner.problem.data import chosen_kernels
 from ilp_planner.problem.diff import shardings_of
 from ilp_planner.problem.errors import NoPlanError, OutOfTimeError
-from ilp_planner.problem.rating import Rating, rate_plan, with_request
+from ilp_planner.problem.rating import Rating, rating_of, with_request
 from ilp_planner.problem.result import PlanResult, cost_and_bound
 from ilp_planner.problem.variations import first_goal_only
 from ilp_planner.solver.search import find_plan
@@ -51,4 +51,4 @@ def evaluate(
     # Its tables may only have grown. Then the same layout has figures, at the new sizes.
     grown = check_plan(catalog, problem, stretched(shardings_of(plan), problem))
     faults = list(dict.fromkeys((*checked.faults, *grown.faults)))
-    return rate_plan(grown.problem, grown.plan, faults, bound), doubts_of(request.profile, problem)
+    return rating_of(grown.problem, grown.plan, faults, bound), doubts_of(request.profile, problem)

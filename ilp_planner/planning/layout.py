@@ -31,7 +31,7 @@ from ilp_planner.problem.goals import STEP_TIME
 from ilp_planner.problem.matching import Key, match_tables
 from ilp_planner.problem.own_batch import with_own_batch
 from ilp_planner.problem.priced_for import recomputed_in
-from ilp_planner.problem.rating import rate_plan
+from ilp_planner.problem.rating import rating_of
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.variations import fixed_reserve_bytes, with_objective
 from ilp_planner.wording import format_list
@@ -90,7 +90,7 @@ def verify_layout(
     """Also rates the layout under the saved goals, and says how much its tables may still grow."""
     now = check_layout(saved, base, request)
     if now.plan is None:
-        return rate_plan(base, None, now.table_faults).extended(Verdict), now.findings
+        return rating_of(base, None, now.table_faults).extended(Verdict), now.findings
     twice = with_twice_the_rows(request)
     doubled, findings = check_layout(saved, base, twice), list(now.findings)
     problem = repriced(
@@ -104,7 +104,7 @@ def verify_layout(
         name = base.step_model.profile
         findings.append(f"The step is not predicted. For that, give --profile: {name}.")
     faults = now.table_faults + find_faults(problem, now.plan)
-    verdict = verdict_of(rate_plan(problem, now.plan, faults), problem, now.plan)
+    verdict = verdict_of(rating_of(problem, now.plan, faults), problem, now.plan)
     if now.plan and doubled.plan:
         growth = growth_left(problem, now.plan, doubled.problem, doubled.plan)
         verdict = replace(verdict, growth=growth)

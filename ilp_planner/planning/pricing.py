@@ -50,7 +50,8 @@ def price_model(request: Request, model: Model, stop: StoppingRule | None = None
         raise InvalidInputError("Objective(input_dist=True) needs TorchRec 1.5 or later.")
     check_time = time_check(model, stop) if stop else None
     profile = request.profile and for_one_group(request.profile, request.replicas)
-    catalog = price_offers(model, request.cost_model(model, request.space), profile, check_time)
+    estimators = request.estimators(model, request.space)
+    catalog = price_offers(model, estimators, profile, check_time, request.cost_model)
     if any(balancing_widths(model, table) for table in model.tables):
         catalog = _with_balancing_widths(request, catalog, check_time)
     return with_previous_options(request, catalog, check_time)
@@ -85,13 +86,14 @@ def check_pricing_time(stop: StoppingRule, tables: int) -> None:
 
 
 def problem_of(request: Request, catalog: Catalog) -> Problem:
-    model = catalog.model
+    model, own = catalog.model, request.cost_model
     dense_optimizer = request.dense_optimizer or model.reserved.traced.optimizer or ""
     conditions = replace(
         conditions_of(model),
         device_name=request.device_name,
         dtype=request.dtype,
         dense_optimizer=name_of(dense_optimizer),
+        cost_model="" if own is None else getattr(own, "__name__", type(own).__name__),
         **vars(request.space),
     )
     previous = None if request.previous is None else in_model(request.previous, model)

@@ -10,6 +10,7 @@ from torchrec.distributed.types import ShardingPlan
 
 from ilp_planner.adapter.price.cost_model import CostModel
 from ilp_planner.adapter.price.like_tables import torchrec_estimators
+from ilp_planner.adapter.price.own_times import ShardTime
 from ilp_planner.adapter.read.inputs import ModelInputs, ModelSettings
 from ilp_planner.adapter.read.model import Model
 from ilp_planner.adapter.read.tables import find_tables
@@ -74,6 +75,7 @@ class Settings(ModelSettings):
     solver: SolverOptions = field(default_factory=SolverOptions)
     on_progress: ProgressCallback | None = None
     profile: MachineProfile | None = None
+    cost_model: ShardTime | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +86,7 @@ class Request(ModelInputs, Settings):
         saved: A plan to reuse if it still fits, and else to plan again from.
         proposers, partitioner: The user's own, which supply plans to start from.
         callbacks: Each may change the chosen options, as in the stock planner.
-        cost_model: Builds what prices the options.
+        estimators: Builds what prices the options.
         device_name, dtype: As in `Conditions`. They change no price.
     """
 
@@ -92,7 +94,7 @@ class Request(ModelInputs, Settings):
     proposers: Sequence[Any] = ()
     partitioner: Any = None
     callbacks: Sequence[Callable[[list[ShardingOption]], list[ShardingOption]]] = ()
-    cost_model: Callable[[Model, SearchSpace], CostModel] = torchrec_estimators
+    estimators: Callable[[Model, SearchSpace], CostModel] = torchrec_estimators
     device_name: str = ""
     dtype: str = ""
 

@@ -11,17 +11,20 @@ from ilp_planner.adapter.price.catalog import Catalog
 from ilp_planner.adapter.read.validation import stray_constraints
 from ilp_planner.analysis.diagnosis import diagnosed
 from ilp_planner.analysis.parameters import TUNING
+from ilp_planner.analysis.what_if import probe
 from ilp_planner.planning.checking import check_plan
 from ilp_planner.planning.fixes import request_fixes
 from ilp_planner.planning.pricing import (
+    catalog_of,
     problem_of,
 )
 from ilp_planner.planning.proposals import propose_plans
 from ilp_planner.planning.replanning import must_lose_checkpoints
-from ilp_planner.planning.request import Request
+from ilp_planner.planning.request import Request, search_for
 from ilp_planner.planning.wider_search import widen
-from ilp_planner.problem.data import Plan, Problem, device_tier
+from ilp_planner.problem.data import Plan, Problem, device_tier, offloads_by_choice
 from ilp_planner.problem.errors import NoPlanError
+from ilp_planner.problem.variations import with_options
 from ilp_planner.solver.search import Solution, insist_on_plan
 from ilp_planner.solver.starting import Search
 from ilp_planner.solver.stopping import StoppingRule
@@ -61,10 +64,29 @@ def solve_catalog(
             valid = valid if grown.tables == problem.tables else []
             catalog, found = widen(request, catalog, problem, search, valid)
             problem, starts = problem_of(request, catalog), [*found, *starts]
+        problem = _resident_if_served(problem, search)
         grown, valid = with_plans(request, catalog, problem, proposed)
         return Solved(request, catalog, insist_on_plan(grown, search, [*starts, *valid]))
     except NoPlanError as error:
         raise _explained(error, request, catalog, problem) from None
+
+
+def problem_to_search(request: Request) -> Problem:
+    """The finest cache factors lie around those that a rough search chooses, so that one is run."""
+    problem, search = problem_of(request, catalog := catalog_of(request)), search_for(request)
+    if request.is_widened:
+        problem = problem_of(request, widen(request, catalog, problem, search, [])[0])
+    return _resident_if_served(problem, search)
+
+
+def _resident_if_served(problem: Problem, search: Search) -> Problem:
+    """Serving offloads only where HBM is short, since a miss's latency is in no estimate."""
+    if not problem.is_serving:
+        return problem
+    resident = with_options(problem, lambda _, option: not offloads_by_choice(option))
+    if probe(resident, search.stop.step(search.stop.work)) != "plan":
+        return problem
+    return replace(resident, search_space=f"{problem.search_space}, without offloading")
 
 
 def with_plans(

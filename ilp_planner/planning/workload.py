@@ -9,6 +9,7 @@ from torchrec.distributed.planner.types import Topology
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read import ascend, building
 from ilp_planner.adapter.read.demand import Traffic, checked_traffic, traffic_of
+from ilp_planner.adapter.read.frozen import is_frozen
 from ilp_planner.adapter.read.reserved import reserved_in
 from ilp_planner.adapter.read.tables import TableFacts, find_tables, is_served
 from ilp_planner.files.tablelist import TableSpec
@@ -52,11 +53,13 @@ def parts_of(tables: Sequence[TableSpec], spec: JobSpec) -> dict[str, Any]:
     names = [name for one in tables for name in (one.name, full_name((one.module, one.name)))]
     for name in spec.poolings.keys() - {"", *names}:
         raise InvalidInputError(f"--pooling names no table {name!r}. {suggest(name, names)}")
+    if spec.dtype in ("int8", "int4") and not spec.inference:
+        raise InvalidInputError(f"Tables of --dtype {spec.dtype} cannot train. Add --inference.")
     tables = [_under_flags(table, spec) for table in tables]
     outputs = spec.output_dtype or "fp32"
     module, constraints = building.build_model(tables, outputs if spec.inference else None)
     traffic = {table.name: table.traffic for table in tables if table.traffic}
-    return {"module": module, "constraints": constraints, "traffic": traffic}
+    return {"module": module, "constraints": constraints, "traffic": traffic, "is_listed": True}
 
 
 def _under_flags(table: TableSpec, spec: JobSpec) -> TableSpec:
@@ -103,6 +106,10 @@ def build_workload(parts: Mapping[str, Any], spec: JobSpec, **settings: Any) -> 
         before = tables_before(earlier, {key: one.weight.shape[1] for key, one in found.items()})
         rules = rules_after(earlier, rules, before)
         optimizers = optimizers_before(earlier, before, found)
+        if not parts.get("is_listed"):  # A model says for itself which of its tables are frozen.
+            optimizers = {
+                k: o for k, o in optimizers.items() if o != "frozen" or is_frozen(found[k])
+            }
         for key, old in before.items():
             if (known := traffic_before(traffic_of(found[key], traffic), old)) != NO_TRAFFIC:
                 traffic[found[key].full_name] = known
@@ -175,6 +182,7 @@ def _check_serving(spec: JobSpec, is_serving: bool) -> None:
         )
     for_training = {
         "--collectives-dtype": spec.collectives_dtype,
+        "--optimizer": spec.optimizer,
         "--index-dedup": spec.index_dedup,
     }
     if is_serving and (given := [flag for flag, value in for_training.items() if value]):

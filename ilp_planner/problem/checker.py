@@ -16,12 +16,17 @@ from ilp_planner.problem.ties import OptionTies
 from ilp_planner.wording import format_apart, format_list, format_ranks
 
 
-def find_faults(problem: Problem, plan: Plan) -> list[str]:
+def find_faults(problem: Problem, plan: Plan, loads: PlanLoads | None = None) -> list[str]:
     """Returns a sentence for every rule, capacity and limit that the plan breaks."""
     if malformed := find_malformed(problem, plan):
         return malformed
-    checks = _layouts, _ties, _rules, _capacities, _budgets, _limits
-    return [fault for check in checks for fault in check(problem, plan)]
+    loads = loads or PlanLoads(problem, plan)
+    return [
+        *(fault for check in (_layouts, _ties, _rules) for fault in check(problem, plan)),
+        *_capacities(problem, loads),
+        *_budgets(problem, plan),
+        *_limits(problem, loads),
+    ]
 
 
 def find_malformed(problem: Problem, plan: Plan) -> list[str]:
@@ -74,9 +79,8 @@ def _rules(problem: Problem, plan: Plan) -> Iterator[str]:
         yield from rule.faults([plan[table].ranks for table in tables], cluster_of(problem))
 
 
-def _capacities(problem: Problem, plan: Plan) -> Iterator[str]:
+def _capacities(problem: Problem, loads: PlanLoads) -> Iterator[str]:
     yield from batch_overflows(problem)
-    loads = PlanLoads(problem, plan)
     for position, tier in enumerate(TIERS):
         used = loads.per_rank(loads.runs.storage[position])
         room = np.array([rank.storage[position] for rank in problem.ranks], dtype=float)
@@ -102,8 +106,8 @@ def _budgets(problem: Problem, plan: Plan) -> Iterator[str]:
                 yield f"{holder} uses {load:,} of the budget {name!r}, and has {most:,}"
 
 
-def _limits(problem: Problem, plan: Plan) -> Iterator[str]:
+def _limits(problem: Problem, loads: PlanLoads) -> Iterator[str]:
     for goal, limit in limits_of(problem.objective).items():
-        value = PlanLoads(problem, plan).value(goal)
+        value = loads.value(goal)
         if value > limit * (1 + LIMIT_SLACK):
             yield f"{goal.name} is {goal.format(value)}, over its limit of {goal.format(limit)}"

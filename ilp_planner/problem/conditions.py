@@ -33,6 +33,7 @@ class Conditions:
         recomputed: The submodules that must be recomputed, for the reserve to be enough.
         declares_sgd: The tables with SGD have it by declaration, and not for want of another.
         keep_training, cache_sizes, column_widths: The planner's settings of these names.
+        cost_model: The name of the user's own, if the times are from one.
     """
 
     batch_size: int
@@ -49,6 +50,7 @@ class Conditions:
     keep_training: bool = True
     cache_sizes: bool = False
     column_widths: bool = False
+    cost_model: str = ""
 
     def __post_init__(self) -> None:
         require_whole("batch_size", self.batch_size, low=1)

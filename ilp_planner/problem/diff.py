@@ -1,7 +1,7 @@
 """Where each table lies in a plan of ours or a TorchRec `ShardingPlan`, and how two differ."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate
 from typing import Any
 
@@ -25,7 +25,7 @@ class KernelSettings:
     precision: Any = None
     prefetch_pipeline: bool | None = None
     reserved_memory: float | None = None
-    max_l1_cache_size: int | None = None
+    key_value: dict[str, int] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -125,6 +125,8 @@ def _sharding_of_entry(entry: Any) -> TableSharding:
     shards = list(entry.sharding_spec.shards) if entry.sharding_spec else []
     cache = (getattr(entry.cache_params, part.name, None) for part in fields(KernelSettings)[1:-1])
     shards.sort(key=lambda shard: shard.shard_offsets[::-1])
+    names = "max_l1_cache_size", "l2_cache_size"
+    sizes = {name: getattr(entry.key_value_params, name, None) for name in names}
     return TableSharding(
         entry.sharding_type,
         entry.compute_kernel,
@@ -134,7 +136,7 @@ def _sharding_of_entry(entry: Any) -> TableSharding:
         entry.cache_params.load_factor if entry.cache_params else None,
         settings=replace(
             KernelSettings(entry.enforce_hbm, *cache),
-            max_l1_cache_size=getattr(entry.key_value_params, "max_l1_cache_size", None),
+            key_value={name: size for name, size in sizes.items() if size is not None},
         ),
     )
 

@@ -148,14 +148,18 @@ class Comparison:
     assumed: tuple[str, ...] = ()
 
 
-def rate_plan(
-    problem: Problem, plan: Plan | None, faults: Sequence[str], bound: float | None = None
+def rating_of(
+    problem: Problem,
+    plan: Plan | None,
+    faults: Sequence[str],
+    bound: float | None = None,
+    loads: PlanLoads | None = None,
 ) -> Rating:
     """Rates a plan at the problem's prices. Pass None for one that is too malformed to rate."""
     goal = problem.objective.minimize
     if plan is None:
         return Rating(outcome="unrated", goal=goal, bound=bound, faults=tuple(faults))
-    loads = PlanLoads(problem, plan)
+    loads = loads or PlanLoads(problem, plan)
     cost = loads.value(goal_named(goal))
     if bound is not None and not faults:
         check_bound(goal_named(goal), cost, bound)

@@ -8,6 +8,7 @@ from ilp_planner.problem.goals import CRITICAL_PATH, MAX_RANK, STEP_TIME, Goal, 
 from ilp_planner.problem.validation import require_number, require_whole
 
 DEFAULT_CALIBRATION_SECONDS = 120.0
+METHODS = "search", "cp_sat"
 DEFAULT_MEASURED_STEPS = 10
 DEFAULT_RESTART_TOLERANCE = 0.05
 
@@ -120,14 +121,20 @@ class SolverOptions:
         reproducible: False frees CP-SAT to use every core.
         work: How long to search, in counted units of about a second of one core. By default it
             suits the problem's size. A search that has no plan by then goes on far longer.
+        method: `search` is our own. `cp_sat` solves the textbook program with CP-SAT alone.
     """
 
     gap: float = 0.001
     seed: int = 0
     reproducible: bool = True
     work: float | None = None
+    method: str = "search"
 
     def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise InvalidInputError(
+                f"There is no method {self.method!r}. Give {' or '.join(METHODS)}."
+            )
         require_number("SolverOptions.gap", self.gap, below=1)
         require_whole("SolverOptions.seed", self.seed, below=2**31)
         if self.work is not None:

@@ -102,6 +102,16 @@ class _GrowingPlanner(dcp.DefaultLoadPlanner):
             for key, table in found.items()
             if key in self._saved or not (table and names) or table[0][1] in names
         }
+        with_state = {at[0][1] for at in map(table_in, self._saved) if at and at[1]}
+        for key, table in found.items():  # A table that was frozen has no state yet.
+            if (
+                with_state
+                and key in wanted
+                and table
+                and table[1]
+                and table[0][1] not in with_state
+            ):
+                del wanted[key]
         for key in (key for key in wanted if key not in self._saved):
             raise InvalidInputError(
                 f"The checkpoint in {self._checkpoint.path} has no {key}. "

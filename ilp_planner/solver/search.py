@@ -22,6 +22,7 @@ from ilp_planner.solver.improve.rank_order import busiest_first
 from ilp_planner.solver.improve.residence import without_needless_offloading
 from ilp_planner.solver.instance import Instance, task_of
 from ilp_planner.solver.parameters import RATES, TUNING
+from ilp_planner.solver.plain.cp_sat import PlainSolver
 from ilp_planner.solver.presolve.collectives import merge_collectives
 from ilp_planner.solver.stage import Stage
 from ilp_planner.solver.starting import Search
@@ -104,6 +105,10 @@ class _Solver:
         later_share = TUNING.later_goals_share if are_named else TUNING.tie_break_share
         main = stop.share(1 - later_share if later else 1)
         self._keep_time_back(stop)
+        if self.search.options.method == "cp_sat":
+            shares = {first: main.work / stop.work, **{g: later_share / len(later) for g in later}}
+            plain = PlainSolver(problem, self.search, self.gap, self._is_valid)
+            return Solution(problem, *plain.solve(shares, starts, stop))
         plans = self._meet_limits(first, self._valid_starts(starts, first, later, main), main)
         plan, bound = self._minimise_first(first, plans, main)
 

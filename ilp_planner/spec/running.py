@@ -48,15 +48,14 @@ def _running_as(job: RunningJob, name: str, word: str) -> RunningJob:
     if not named:
         names = [name for _, name in shardings]
         raise InvalidInputError(f"--runs-as names no table {name!r}. {suggest(name, names)}")
-    for key in named:
-        if changed := _read_as(shardings[key], word, job.ranks):
-            shardings[key] = changed
-        elif name:
-            raise InvalidInputError(
-                f"--runs-as {name}={word} contradicts {job.path}, whose shards of that table are "
-                f"those of {shardings[key]}. Name another table, sharding type or kernel."
-            )
-    return replace(job, shardings=shardings)
+    changed = {key: _read_as(shardings[key], word, job.ranks) for key in named}
+    if not (all if name else any)(changed.values()):
+        raise InvalidInputError(
+            f"--runs-as {f'{name}=' if name else ''}{word} contradicts {job.path}, in which "
+            f"{full_name(named[0])} has the shards of {shardings[named[0]]}. Name another table, "
+            "sharding type or kernel."
+        )
+    return replace(job, shardings=shardings | {key: one for key, one in changed.items() if one})
 
 
 def _read_as(sharding: TableSharding, word: str, ranks: int) -> TableSharding | None:
@@ -73,6 +72,16 @@ def _read_as(sharding: TableSharding, word: str, ranks: int) -> TableSharding | 
     return replace(sharding, sharding_type=word) if is_cut_so else None
 
 
+def _is_told(spec: JobSpec, job: RunningJob, of_types: bool) -> bool:
+    """Whether `--runs-as` covers every table whose type, or whose kernel, is open."""
+    names = {name for name, word in spec.runs_as if (word in LAYOUT_OF_TYPE) == of_types}
+    return all(
+        not names.isdisjoint(("", key[1], full_name(key)))
+        for key, one in (job.shardings or {}).items()
+        if (len(one.sizes) == 1 if of_types else one.sizes)
+    )
+
+
 def assumed_of_running_job(spec: JobSpec) -> Iterator[str]:
     """Lists what the job's log or checkpoint lacks, and no flag has supplied."""
     if (job := spec.running) is None:
@@ -80,8 +89,8 @@ def assumed_of_running_job(spec: JobSpec) -> Iterator[str]:
     flags = {
         **vars(spec),
         "constraints": not spec.keep_constraints,
-        "kernel": any(word not in LAYOUT_OF_TYPE for _, word in spec.runs_as),
-        "sharding_type": any(word in LAYOUT_OF_TYPE for _, word in spec.runs_as),
+        "kernel": _is_told(spec, job, of_types=False),
+        "sharding_type": _is_told(spec, job, of_types=True),
         "pooling": spec.poolings.keys() >= {""} or len(spec.poolings) >= len(job.tables),
     }
     yield from (words for flag, words in job.doubts if not flags.get(flag))

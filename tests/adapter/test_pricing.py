@@ -122,7 +122,7 @@ def test_tables_that_differ_only_in_rows_are_priced_as_if_each_were_alone(seed):
     given = sharders(prefetch_pipeline=seed % 3 == 0)
     request = request_of(planner(topology, constraints, batch_size=64), model, given)
     shared = catalog_of(request)
-    alone = catalog_of(replace(request, cost_model=lambda m, _: DefaultEstimators(m, False)))
+    alone = catalog_of(replace(request, estimators=lambda m, _: DefaultEstimators(m, False)))
     assert [e.options for e in shared.entries] == [e.options for e in alone.entries]
 
 

@@ -167,5 +167,19 @@ def test_a_table_list_is_served_offloaded_where_hbm_is_short_and_sized_in_copies
     assert [size["least"] for size in found["sizes"]] == [2, 1]
     best = found["recommended"][0]  # A copy serves a little under 512 / 5 ms = 102,400 a second.
     assert (best["ranks"], best["copies"], best["price_per_hour"]) == (1, 10, 5.0)
+    run("plan", tables, *flags[:-2], "--ranks", 8, "--output", tmp_path / "wide.json")
+    assert {o.kernel for _, o, _ in load_plan(tmp_path / "wide.json").choices()} == {"quant"}
+    assert (
+        "are for training"
+        in run("plan", tables, *flags[:-2], "--ranks", 2, "--group-size", 1).stderr
+    )
     assert "must be on one host" in run("plan", tables, *flags[:-2], "--ranks", 16).stderr
     assert "Add --inference" in run("plan", tables, *flags[1:-2], "--ranks", 1).stderr
+
+
+def test_a_float_table_in_a_list_keeps_no_other_from_being_split(tmp_path):
+    (tables := tmp_path / "t.csv").write_text("name,rows,dim,dtype\nu,300M,128,int8\nf,9,16,fp16\n")
+    flags = "--inference", "--ranks", 4, "--device", "l4", "--output", tmp_path / "plan.json"
+    assert "sharders=get_default_sharders()" in run("plan", tables, *flags).stderr
+    found = [(t.full_name, o.sharding_type) for t, o, _ in load_plan(flags[-1]).choices()]
+    assert found == [("ebc.u", "row_wise"), ("ebc_float.f", "table_wise")]

@@ -7,20 +7,26 @@ from types import SimpleNamespace
 import pytest
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec import DataType
+from torchrec.distributed import types
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.planner import EmbeddingShardingPlanner
+from torchrec.distributed.planner.proposers import GreedyProposer
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.sharding.rw_sharding import RwPooledEmbeddingSharding
-from torchrec.distributed.types import KeyValueParams
+from torchrec.distributed.types import CacheParams, KeyValueParams
+from torchrec.modules import embedding_configs
 
 from ilp_planner import (
+    ILPPartitioner,
     ILPPlanLoader,
     ILPShardingPlanner,
     InvalidInputError,
     PlanningWarning,
     TableTraffic,
     load_plan,
+    load_sharding_plan,
+    save_plan,
     shard_model,
 )
 from ilp_planner.adapter import compat
@@ -71,6 +77,7 @@ def test_the_caches_are_what_fbgemm_allocates_and_the_shards_are_its_buckets(opt
     bags = [virtual("a"), virtual("b"), virtual("wider", 24), half, virtual("few", 8, 4, 4096)]
     model = Model(ebc=bags, ec=[virtual("s", 32, 16, pooled=False)])
     constraints = {name: stored(max_l1_cache_size=64) for name in ("a", "b", "wider", "small")}
+    constraints["few"] = only(cache_params=CacheParams(load_factor=0.9))  # No such kernel gets it.
     constraints["s"], params = stored(SSD), {"optimizer": EmbOptimType[optimizer]}
     plan, result = planned(model, constraints, 3, sharders(**params))
     runs, names = runs_of(result), []
@@ -219,3 +226,35 @@ def test_shard_model_measures_a_virtual_tables_batches_and_keeps_its_live_rows()
             return option.kernel, table.demand.traffic.live_rows, table.demand.ids > 4
 
     assert on_ranks(2, job)[0] == (DRAM, 10**7, True)
+
+
+@pytest.mark.skipif(not hasattr(types, "KVZCHTBEConfig"), reason="TorchRec has none yet")
+def test_tables_that_evict_keep_a_kernel_of_their_own_and_their_settings_in_a_file(tmp_path):
+    policy, evicting = embedding_configs.TimestampBasedEvictionPolicy(), types.KVZCHTBEConfig(3)
+    model = Model(ebc=[virtual("a"), replace(virtual("b"), virtual_table_eviction_policy=policy)])
+    constraints = dict.fromkeys("ab", stored(l2_cache_size=1, kvzch_tbe_config=evicting))
+    save_plan(planned(model, constraints)[1], tmp_path / "plan.json")
+    plan = load_sharding_plan(tmp_path / "plan.json").plan["ebc"]
+    assert plan["b"].key_value_params.kvzch_tbe_config.kvzch_eviction_trigger_mode == 3
+    assert [one.table_names() for one in kernels_by_rank(model.ebc, plan, 4, {})[0]] == [
+        ["a"],
+        ["b"],
+    ]
+
+
+def test_under_the_stock_planner_the_l1_cache_is_limited_too(tmp_path):
+    model, topology = Model(ebc=[virtual("v")]), cluster(2, 16 * GIB)
+
+    def stock(constraint, **parts):
+        made = EmbeddingShardingPlanner(topology, constraints={"v": constraint}, **parts)
+        return made.plan(model, sharders())
+
+    plan = stock(stored(), proposer=GreedyProposer(), partitioner=ILPPartitioner())
+    assert plan.plan["ebc"]["v"].key_value_params.max_l1_cache_size == 1024
+    huge = stock(stored(max_l1_cache_size=8, l2_cache_size=900))
+    assert "900.0 GiB of DDR" in planner(topology).evaluate(huge, model, sharders()).faults[0]
+    save_plan(planned(model, ranks=2)[1], tmp_path / "plan.json")
+    loader = ILPPlanLoader(tmp_path / "plan.json", topology)
+    assert str(stock(stored(max_l1_cache_size=1024), plan_loader=loader)) == str(plan)
+    with pytest.raises(InvalidInputError, match="only if its constraints have them"):
+        stock(stored(), plan_loader=loader)

@@ -89,7 +89,7 @@ def test_a_flag_says_what_a_checkpoints_tables_run_as(tmp_path):
         return verify_plan(tmp_path, setup=Setup(hbm="8GiB", runs_as=list(words)))
 
     on_ranks(2, save)
-    told = verdict("a=fused", "fused_uvm", "b=cw", "c=dp")
+    told = verdict("a=fused", "fused_uvm", "b=cw", "c=dp", "tw")
     found = {t.name: f"{o.sharding_type}/{o.kernel}" for t, o, _ in result_of(told).choices()}
     assert found == {
         "a": "table_wise/fused",
@@ -99,7 +99,13 @@ def test_a_flag_says_what_a_checkpoints_tables_run_as(tmp_path):
         "e": "row_wise/fused_uvm",
     }
     assert "--runs-as" in str(verdict().assumed) and "--runs-as" not in str(told.assumed)
-    for word, message in {"e=tw": "contradicts", "x=tw": "no table 'x'", "a=": "not like"}.items():
+    assert "--runs-as fused" in verdict("a=fused_uvm").assumed
+    for word, message in {
+        "e=tw": "contradicts",
+        "grid": "contradicts",
+        "x=tw": "no table 'x'",
+        "a=": "not like",
+    }.items():
         with pytest.raises(InvalidInputError, match=message):
             verdict(word)
 

@@ -1,4 +1,3 @@
-import dataclasses
 import logging
 from unittest.mock import Mock
 
@@ -7,7 +6,6 @@ from torchrec.distributed.planner.storage_reservations import HeuristicalStorage
 from torchrec.distributed.planner.types import PlannerError
 
 from ilp_planner import NoPlanError, OutOfTimeError, PlanningError, Setup, plan_tables
-from ilp_planner.adapter.price.like_tables import torchrec_estimators
 from ilp_planner.adapter.read.model import read_model
 from ilp_planner.integration.planner import request_of
 from ilp_planner.planning import solving
@@ -21,32 +19,6 @@ from tests.support.samples import TABLES
 
 def request_for(*tables, constraints=None):
     return request_of(planner(None, constraints), Model(ebc=list(tables)), sharders())
-
-
-class OneMsToCommunicate:
-    """A cost model in which any table that is not replicated takes a millisecond more."""
-
-    def __init__(self, model, space):
-        self.stock = torchrec_estimators(model, space)
-        self.price_key, self.shards_to_price = self.stock.price_key, self.stock.shards_to_price
-
-    def price(self, table, variants):
-        def slower(option):
-            runs = tuple(dataclasses.replace(run, fwd_comms_ms=1.0) for run in option.runs)
-            is_replicated = option.sharding_type == "data_parallel"
-            return option if is_replicated else dataclasses.replace(option, runs=runs)
-
-        return list(map(slower, self.stock.price(table, variants)))
-
-
-def test_another_cost_model_decides_the_plan():
-    request = request_for(bag("a", 10**5))
-    usual = plan_model(request, Search(StoppingRule(1)))
-    other = plan_model(
-        dataclasses.replace(request, cost_model=OneMsToCommunicate), Search(StoppingRule(1))
-    )
-    assert usual.plan.plan["ebc"]["a"].sharding_type != "data_parallel"
-    assert other.plan.plan["ebc"]["a"].sharding_type == "data_parallel"
 
 
 def test_the_pipeline_raises_the_projects_own_errors():

@@ -6,7 +6,6 @@ import pytest
 
 from benchmarks.scip import solve_textbook
 from ilp_planner import NoPlanError, Objective, PlacementRules
-from ilp_planner.files import mps
 from ilp_planner.problem.result import cost_and_bound
 from ilp_planner.problem.rules import placement
 from ilp_planner.problem.rules.base import Cluster, PlanRule, RanksRule, Rule
@@ -22,7 +21,7 @@ from ilp_planner.problem.rules.placement import (
     rules_in,
     stating_only,
 )
-from ilp_planner.solver.model import rules as cp_sat
+from ilp_planner.solver.encodings import encode_rule
 from tests.support.problems import brute_force, option, problem, random_problem
 from tests.support.seeds import some
 from tests.support.stopping import solve_with_work
@@ -31,9 +30,8 @@ GROUP_RULES = Together, SameHost, Apart, HostOrder
 
 
 @pytest.mark.parametrize("kind", [*RULES, HostOrder])
-def test_every_rule_has_a_cp_sat_and_an_mps_encoding(kind):
-    for encode in (cp_sat.encode_rule, mps.encode_rule):
-        assert encode.dispatch(kind) is not encode.dispatch(object)
+def test_every_rule_has_an_encoding(kind):
+    assert encode_rule.dispatch(kind) is not encode_rule.dispatch(object)
 
 
 @pytest.mark.parametrize("kind", [Pin, Avoid, *GROUP_RULES])
@@ -115,11 +113,11 @@ class MaxTablesPerHost(PlanRule):
         yield from (f"host {host} is too full" for host, n in tables_on.items() if n > self.value)
 
 
-@cp_sat.encode_rule.register
+@encode_rule.register
 def _count_by_host(rule: MaxTablesPerHost, tables, v):
     here = defaultdict(lambda: defaultdict(lambda: v.model.new_bool_var("")))
     for table in tables:
-        for rank, variables in cp_sat.presence(v, table).items():
+        for rank, variables in v.presence(table).items():
             v.model.add(sum(variables) <= here[rank // v.instance.host][table])
     for by_table in here.values():
         v.model.add(sum(by_table.values()) <= rule.value)

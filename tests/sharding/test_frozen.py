@@ -2,14 +2,16 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch.profiler import profile
+from torchrec import KeyedJaggedTensor
 
-from ilp_planner import PlanningWarning, load_plan
+from ilp_planner import PlanningWarning, load_checkpoint, load_plan, shard_model
 from ilp_planner.adapter import compat
 from tests.cli.test_commands import run
 from tests.support import jobs
-from tests.support.gloo import CPU, copy_weights, local_parts, on_cpu, on_ranks
+from tests.support.gloo import CPU, copy_weights, features_for, local_parts, on_cpu, on_ranks
 from tests.support.jobs import Setting, Unsharded, tables_of
 from tests.support.models import Model, bag, only, planner, sharders
 
@@ -146,3 +148,36 @@ def test_a_table_list_says_frozen(tmp_path):
     old, new = load_plan(plan).problem.tables
     assert not any(option.runs[0].step.bwd_lookup_ms for option in old.options)
     assert all(option.runs[0].step.bwd_lookup_ms for option in new.options)
+
+
+def test_learned_weights_of_a_frozen_tables_ids_keep_their_gradient():
+    configs = [bag("a"), bag("b")]
+
+    def gradient(model):
+        features, scale = features_for(configs, 0, weighted=True), torch.ones(1, requires_grad=True)
+        ids = KeyedJaggedTensor(
+            features.keys(), features.values(), features.weights() * scale, features.lengths()
+        )
+        model.weighted(ids).values().sum().backward()
+        return float(scale.grad)
+
+    def job(rank):
+        model = Model(CPU, weighted=configs).requires_grad_(False)
+        expected, kinds = gradient(model), {"a": "table_wise", "b": "data_parallel"}
+        batches = [features_for(configs, 0, weighted=True)]
+        sharded = shard_model(model, batches, seconds=0, constraints=jobs.constraints_for(kinds))
+        assert gradient(sharded.module) == pytest.approx(expected)
+
+    on_ranks(1, job)
+
+
+def test_a_table_is_unfrozen_at_a_restart(tmp_path):
+    def job(rank):
+        model = Setting(frozen=("a",)).sharded({"a": "row_wise"}, folder=tmp_path / "job")
+        jobs.train(Setting(), model, range(1))
+        dcp.save(jobs.state_of(model), checkpoint_id=tmp_path / "step")
+        again = Setting().sharded({"a": "row_wise"}, folder=tmp_path / "job")
+        load_checkpoint(jobs.state_of(again), tmp_path / "step")
+        torch.testing.assert_close(*(one(Setting().batch(rank)) for one in (model, again)))
+
+    on_ranks(2, job)

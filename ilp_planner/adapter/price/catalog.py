@@ -12,11 +12,17 @@ from ilp_planner.adapter.avoided import Avoided, avoided_among
 from ilp_planner.adapter.price.buffers import own_batch_bytes, step_of
 from ilp_planner.adapter.price.cost_model import CostModel
 from ilp_planner.adapter.price.layers import layered
+from ilp_planner.adapter.price.own_times import ShardTime, with_own_times
 from ilp_planner.adapter.price.variants import Variant, offered_variants, with_cache_factor
 from ilp_planner.adapter.read.hardware import bandwidths_of
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.adapter.read.tables import TableFacts
-from ilp_planner.adapter.table_settings import CACHE_RESERVED_MEMORY, CACHE_SETS, settings_of
+from ilp_planner.adapter.table_settings import (
+    CACHE_RESERVED_MEMORY,
+    CACHE_SETS,
+    EVICTION,
+    settings_of,
+)
 from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.problem.conditions import Conditions
 from ilp_planner.problem.data import BUCKETS, OTHER_PATHS, Capacity, Option, Problem, Table
@@ -82,9 +88,11 @@ def price_offers(
     estimators: CostModel,
     profile: MachineProfile | None = None,
     check_time: CheckTime | None = None,
+    own_times: ShardTime | None = None,
 ) -> Catalog:
     """Prices every offer. The time is not checked if a user's enumerator has done that work."""
     cost_model, step_model = layered(estimators, model, profile)
+    cost_model = cost_model if own_times is None else with_own_times(cost_model, model, own_times)
     entries = tuple(Entry(table, notes=table.notes) for table in model.tables)
     empty = Catalog(model, cost_model, entries, step_model)
     if model.is_served:
@@ -267,6 +275,7 @@ def _settings(table: ModelTable) -> dict[str, Any]:
     others = {
         OTHER_PATHS: list(table.facts.other_paths),
         BUCKETS: table.facts.buckets,
+        EVICTION: table.facts.eviction,
         CACHE_SETS: table.cache.sets,
         CACHE_RESERVED_MEMORY: table.cache.reserved_memory,
     }

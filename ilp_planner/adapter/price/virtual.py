@@ -11,7 +11,7 @@ from ilp_planner.adapter import compat
 from ilp_planner.adapter.price.cost_model import Adjusted, CostModel
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.problem import shard_ids
-from ilp_planner.problem.data import Option, Run, is_virtual
+from ilp_planner.problem.data import MAX_BYTES, Option, Run, is_virtual
 
 _L1_BYTES_PER_ROW, _LOCK_BYTES = 8 + 8, 4
 """A cached row has an id and an age, and under the prefetch pipeline a lock."""
@@ -19,6 +19,8 @@ _EVICTION_BUFFERS, _EVICTION_BYTES_PER_ROW = 2, 8 + 4
 """Each of these buffers in host memory has a place for every cached row, its id and its slot."""
 _SCRATCH_PADS = 2
 """A step's missed rows are staged in host memory, with a place for each id. So are the next's."""
+_FAR_TOO_MUCH = MAX_BYTES // 2
+"""A plan with no limit on the L1 cache can ask for more than a problem can count."""
 _SSD_SLOWDOWN = 2.0
 """A row from an SSD is assumed to cross such a link twice: into host memory, and out of it."""
 
@@ -68,8 +70,8 @@ def _holding(table: ModelTable, kernel: str, run: Run, of_ids: float, of_rows: f
     line = store.row_bytes + _L1_BYTES_PER_ROW + _LOCK_BYTES * table.cache.is_prefetched
     return replace(
         run,
-        hbm_bytes=math.ceil(l1_rows * line),
-        ddr_bytes=math.ceil(ddr),
+        hbm_bytes=min(math.ceil(l1_rows * line), _FAR_TOO_MUCH),
+        ddr_bytes=min(math.ceil(ddr), _FAR_TOO_MUCH),
         ssd_bytes=math.ceil(live) if "ssd" in kernel and compat.HAS_SSD else 0,
         buffer_bytes=0,
     )

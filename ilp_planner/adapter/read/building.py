@@ -40,7 +40,7 @@ from ilp_planner.adapter.read.hardware import bandwidth_arguments
 from ilp_planner.adapter.read.optimizers import optimizer_state
 from ilp_planner.adapter.read.reserved import TracedStep
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
-from ilp_planner.adapter.read.virtual import with_virtual_kernel
+from ilp_planner.adapter.read.virtual import DEFAULT_L1_MIB, with_virtual_kernel
 from ilp_planner.costs.devices import Device
 from ilp_planner.files.running import Reserve
 from ilp_planner.files.tablelist import TableSpec
@@ -121,15 +121,16 @@ def _check_use(table: TableSpec, is_served: bool) -> None:
         table.dtype.startswith("int") or any("quant" in k for k in table.kernels)
     ):
         raise InvalidInputError(f"{about} is quantized, so it cannot train. Add --inference.")
-    if is_served and (table.dtype == "bf16" or table.virtual):
+    if is_served and table.virtual:
         raise InvalidInputError(
-            f"{about} is {'virtual' if table.virtual else 'bf16'}, and --inference plans only "
-            "plain tables of int4, int8, fp16 or fp32. Change it, or give --dtype."
+            f"{about} is virtual, which --inference cannot plan. Make it plain."
         )
-    if table.dtype == "int4" and table.dim % 2:
+    if is_served and table.dtype == "bf16":
+        raise InvalidInputError(f"{about} is bf16, which cannot be served. Give it fp16 or int8.")
+    if missing := -table.dim % {"int8": 2, "int4": 4}.get(table.dtype, 1):
         raise InvalidInputError(
-            f"{about} has a dim of {table.dim}, and int4 packs two weights in a byte. Pad the dim "
-            f"to {table.dim + 1}, or give it int8."
+            f"{about} has a dim of {table.dim}, which FBGEMM cannot quantize to {table.dtype}. Pad "
+            f"the dim to {table.dim + missing}."
         )
     if table.virtual and not compat.HAS_VIRTUAL_TABLES:
         raise InvalidInputError(f"{about} is virtual, which needs TorchRec 1.3 or later.")
@@ -152,12 +153,14 @@ def _collection(tables: Sequence[TableSpec], served_as: str | None) -> nn.Module
     return quant.EmbeddingCollection(configs, meta, **more)
 
 
-def _by_collection(tables: Iterable[TableSpec]) -> dict[str, list[TableSpec]]:
+def _by_collection(tables: Sequence[TableSpec]) -> dict[str, list[TableSpec]]:
+    """Float tables are apart from integer ones, which could not be split beside them."""
     first_dims: dict[str, int] = {}
-    found = defaultdict(list)
+    found, has_integers = defaultdict(list), any(t.dtype.startswith("int") for t in tables)
     for table in tables:
         dim = table.dim if table.mode == "sequence" else 0
-        path = table.module or ("ec" if dim else "ebc")
+        suffix = "_float" if has_integers and not table.dtype.startswith("int") else ""
+        path = table.module or ("ec" if dim else "ebc") + suffix
         found[path if first_dims.setdefault(path, dim) == dim else f"{path}_{dim}"].append(table)
     return found
 
@@ -185,7 +188,8 @@ def _constraint(table: TableSpec) -> ParameterConstraints:
     if (virtual := table.virtual) is None:
         return constraint
     caches = KeyValueParams(
-        max_l1_cache_size=virtual.max_l1_cache_size, l2_cache_size=virtual.l2_cache_size
+        max_l1_cache_size=virtual.max_l1_cache_size or DEFAULT_L1_MIB,
+        l2_cache_size=virtual.l2_cache_size,
     )
     return with_virtual_kernel(replace(constraint, key_value_params=caches, use_virtual_table=True))
 

@@ -68,10 +68,11 @@ def _spared(table: TableFacts) -> Frozen:
 
 
 def _needs_backward(table: TableFacts) -> bool:
-    """That pass also trains a feature processor, and unlocks the rows of a prefetched cache."""
+    """That pass also gives the ids' weights a gradient, and unlocks a prefetched cache's rows."""
     return (
         table.config is None
         or table.config.need_pos
+        or any(getattr(part, "is_weighted", bool)() for part in table.module.modules())
         or compat.has_feature_processors(table.module)
         or table.variable_batches
         or table.may_be_key_value

@@ -1,6 +1,5 @@
 """The first step of the pipeline, which reads a model's tables and what is offered for each."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -119,8 +118,7 @@ class ModelTable:
         constraint = replace(self.facts.constraint, enforce_hbm=settings.enforce_hbm)
         facts = replace(self.facts, constraint=constraint)
         cache = cache_settings(facts, settings)
-        l1_mib = settings.max_l1_cache_size or kernel_arguments(facts).get("max_l1_cache_size")
-        store = self.store and replace(self.store, l1_mib=l1_mib)
+        store = self.store and self.store.with_caches(kernel_arguments(facts) | settings.key_value)
         state = optimizer_state(facts)
         return replace(self, facts=facts, optimizer=state, cache=cache, store=store)
 
@@ -310,8 +308,7 @@ def _with_offers(
         )
     listed = with_variable_batches([facts[key] for key in facts if key in by_table], traffic)
     for table in (table for table in listed if table.is_virtual):
-        by_table[table.key] = some = list(map(copy.copy, by_table[table.key]))
-        for offer in some:
+        for offer in by_table[table.key]:  # In place, since a stock planner writes its own offers.
             offer.key_value_params = limited_l1(table, offer.key_value_params)
     stores = stores_of(listed, by_table, topology.world_size)
     choices = [(table, choices_among(table, by_table[table.key])) for table in listed]

@@ -98,6 +98,12 @@ class TableFacts:
         return self.config.total_num_buckets if self.is_virtual else None
 
     @property
+    def eviction(self) -> str:
+        """The class of a virtual table's eviction policy, if it has one."""
+        policy = self.is_virtual and getattr(self.config, "virtual_table_eviction_policy", None)
+        return type(policy).__name__ if policy else ""
+
+    @property
     def may_be_key_value(self) -> bool:
         return self.is_virtual or "key_value" in (self.constraint.compute_kernels or ())
 

@@ -44,10 +44,15 @@ class VirtualStore:
     row_bytes: int
     kernel_rows: int
     sharers: int
-    l1_mib: int | None
     sets: int
-    l2_bytes: int
     write_buffer_bytes: int
+    l1_mib: int | None = None
+    l2_bytes: int = 0
+
+    def with_caches(self, given: Mapping[str, Any]) -> "VirtualStore":
+        """Returns the store with the sizes that these arguments of its kernel give."""
+        l2_bytes = int(given.get("l2_cache_size", 0) * GIB)
+        return replace(self, l1_mib=given.get("max_l1_cache_size"), l2_bytes=l2_bytes)
 
     @property
     def live_row_bytes(self) -> int:
@@ -87,12 +92,11 @@ def _arguments(table: TableFacts, params: Any) -> dict[str, Any]:
 def missing_settings(table: TableFacts, params: Any) -> list[str]:
     """Names what TorchRec asks of a virtual table when it builds the kernel, and this one lacks."""
     config, given = table.config, _arguments(table, params)
-    policy = getattr(config, "virtual_table_eviction_policy", None)
     needs = {
         "total_num_buckets": config.total_num_buckets,
-        "virtual_table_eviction_policy": policy,
+        "virtual_table_eviction_policy": table.eviction,
     }
-    if policy and type(policy).__name__ != "NoEvictionPolicy":
+    if table.eviction not in ("", "NoEvictionPolicy"):
         needs |= {f"{name} in its KeyValueParams": name in given for name in _FOR_EVICTION}
     return [name for name, value in needs.items() if not value]
 
@@ -120,7 +124,8 @@ def check_buckets(table: TableFacts, ranks: int) -> None:
     )
     raise InvalidInputError(
         f"Virtual table {table.full_name} has {plural(buckets, 'bucket')}, which {fault}. Each "
-        f"rank holds whole buckets of one size. {way_out} as total_num_buckets."
+        f"rank holds whole buckets of one size. {way_out} as total_num_buckets, or buckets in a "
+        "table list."
     )
 
 
@@ -133,7 +138,7 @@ def stores_of(
         first, *others = offers[table.key]
         key = kernel_key(table, first.compute_kernel, table.weight.shape[1], first)
         has_choice = any(one.compute_kernel != first.compute_kernel for one in others)
-        kernels[table.collection, key, has_choice and table.name].append(table)
+        kernels[table.collection, key, table.eviction, has_choice and table.name].append(table)
     return {
         table.key: _store(table, offers[table.key][0].key_value_params, sharers, ranks)
         for sharers in kernels.values()
@@ -152,9 +157,7 @@ def _store(table: TableFacts, params: Any, sharers: list[TableFacts], ranks: int
         row_bytes=dim * each + padded,
         kernel_rows=sum(first_shards),
         sharers=len(sharers),
-        l1_mib=given.get("max_l1_cache_size"),
         sets=int(given.get("cache_sets") or 0),
-        l2_bytes=int(given.get("l2_cache_size", 0) * GIB),
         write_buffer_bytes=given.get("ssd_rocksdb_write_buffer_size", _ROCKSDB_WRITE_BUFFER_BYTES)
         + max(0, given.get("ssd_block_cache_size_per_tbe", 0)),
-    )
+    ).with_caches(given)

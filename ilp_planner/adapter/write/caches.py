@@ -2,7 +2,8 @@
 
 A kernel has one cache. It is as wide as the kernel's widest cached shard, and has the mean of their
 load factors. TorchRec gives shards different kernels if their `reserved_memory` differs, and a few
-bytes more of that change nothing else. Virtual tables of different widths would fail in one kernel.
+bytes more of that change nothing else. Virtual tables of different widths or eviction policies
+would fail in one kernel.
 """
 
 from collections import defaultdict
@@ -13,7 +14,7 @@ from torchrec.distributed.planner.types import ShardingOption
 from torchrec.distributed.types import CacheParams
 
 from ilp_planner.adapter.price.variants import CACHING_KERNELS, with_cache_factor
-from ilp_planner.adapter.table_settings import CACHE_RESERVED_MEMORY, CACHE_SETS
+from ilp_planner.adapter.table_settings import CACHE_RESERVED_MEMORY, CACHE_SETS, EVICTION
 from ilp_planner.problem.data import Problem, is_virtual
 
 
@@ -32,7 +33,9 @@ def keep_caches_apart(options: Sequence[ShardingOption], problem: Problem) -> li
             if problem.is_serving:  # Its kernels mix dtypes, and have the sharder's factor.
                 size = table and table.demand and table.demand.element_bytes
             caches = kernels[option.path, option.sharding_type, reserved]
-            caches.setdefault((option.shards[0].size[1], size), []).append(position)
+            caches.setdefault((option.shards[0].size[1], size, own.get(EVICTION)), []).append(
+                position
+            )
     tagged, taken = list(options), set(kernels)
     for (path, kind, reserved), caches in kernels.items():
         for positions in list(caches.values())[1:]:

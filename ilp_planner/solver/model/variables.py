@@ -54,6 +54,7 @@ class Variables:
 
     def __init__(self, instance: Instance, scope: ModelScope) -> None:
         self.instance, self.scope = instance, scope
+        self.cluster = instance.rules.cluster
         self.model = CpModel()
         room = instance.room if scope.room is None else scope.room
         self.unit = _units(instance, scope, room)
@@ -149,6 +150,23 @@ class Variables:
             self._present[o, slot] = tables = self.model.new_int_var(0, self.count(o), "")
             self.model.add(LinearExpr.sum(variables) <= pieces * tables)
         return self._present[o, slot]
+
+    def presence(self, table: int) -> dict[int, list[IntVar]]:
+        """Returns, for each rank, variables whose sum is 1 if the table is known to be there.
+
+        This is for tables that a rule links, since those are never merged into a larger group.
+        """
+        found = defaultdict(list)
+        for o in self.instance.options_of(self.instance.group_of[table]):
+            option = self.instance.options[o]
+            if o in self.takes and option.ranks is not None:
+                for rank in dict.fromkeys(option.ranks):
+                    found[rank].append(self.takes[o])
+            elif o in self.puts:
+                for slot, variables in self.slots_of(o).items():
+                    for rank in range(slot * option.span, (slot + 1) * option.span):
+                        found[rank].append(self.present(o, slot, variables))
+        return found
 
     def read(self, values: list[int]) -> PartialPlan:
         """Reads a solution from the values of all variables."""

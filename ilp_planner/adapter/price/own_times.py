@@ -1,0 +1,114 @@
+"""The cost model that takes each shard's time from the user's function. Memory stays as it is."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ilp_planner.adapter import compat
+from ilp_planner.adapter.price.cost_model import Adjusted, CostModel
+from ilp_planner.adapter.read.model import Model, ModelTable
+from ilp_planner.problem import shard_ids
+from ilp_planner.problem.data import Option, Run
+from ilp_planner.problem.errors import InvalidInputError
+from ilp_planner.wording import format_list
+
+PARTS = "fwd_compute_ms", "bwd_compute_ms", "fwd_comms_ms", "bwd_comms_ms", "prefetch_ms"
+
+
+@dataclass(frozen=True)
+class ShardToPrice:
+    """What the user's function is shown. docs/research.md describes each field."""
+
+    table: str
+    name: str
+    sharding_type: str
+    kernel: str
+    rows: int
+    columns: int
+    table_rows: int
+    table_dim: int
+    shards: int
+    cache_factor: float | None
+    ids: float
+    bags: float
+    element_bytes: float
+    optimizer: str
+    batch_size: int
+    ranks: int
+    ranks_per_host: int
+    estimates: Mapping[str, float]
+
+
+ShardTime = Callable[[Any], float | Mapping[str, float]]
+"""Returns a shard's whole time in milliseconds, or some of its `PARTS` by name."""
+
+
+def with_own_times(base: CostModel, model: Model, time_of: ShardTime) -> CostModel:
+    ranks, host = model.topology.world_size, compat.host_size(model.topology)
+
+    def priced(table: ModelTable, option: Option) -> Option:
+        facts, demand = table.facts, table.demand
+        block, (rows, dim) = shard_ids.row_shard_count(option, ranks, host), facts.weight.shape
+        batches = 1 if option.sharding_type == "data_parallel" or facts.is_quantized else ranks
+        shares = shard_ids.run_shares(demand, option, block, demand.sends_distinct)
+        runs = []
+        for run, share in zip(option.runs, shares, strict=True):
+            shard = ShardToPrice(
+                table=facts.full_name,
+                name=facts.name,
+                sharding_type=option.sharding_type,
+                kernel=option.kernel,
+                rows=run.rows,
+                columns=run.columns,
+                table_rows=rows,
+                table_dim=dim,
+                shards=option.shard_count,
+                cache_factor=option.cache_factor,
+                ids=shard_ids.sent_ids(demand, rows) * batches * share,
+                bags=demand.bags * batches,
+                element_bytes=demand.element_bytes,
+                optimizer=demand.optimizer,
+                batch_size=demand.batch_size,
+                ranks=ranks,
+                ranks_per_host=host,
+                estimates={part: getattr(run, part) for part in PARTS},
+            )
+            runs.append(_timed(run, _checked(shard, time_of(shard)), is_one_host=ranks == host))
+        return replace(option, runs=tuple(runs))
+
+    def adjust(table: ModelTable, options: list[Option]) -> list[Option]:
+        return [priced(table, option) for option in options]
+
+    return Adjusted(base, adjust, lambda table: table.facts.key)
+
+
+def _checked(shard: ShardToPrice, given: Any) -> dict[str, Any]:
+    """A single number stands for the forward lookup, and leaves nothing to the other parts."""
+    parts = given if isinstance(given, Mapping) else dict.fromkeys(PARTS, 0) | {PARTS[0]: given}
+    try:
+        times = {part: math.nan if isinstance(ms, str) else float(ms) for part, ms in parts.items()}
+        if set(times) <= set(PARTS) and all(0 <= ms < math.inf for ms in times.values()):
+            return times
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    raise InvalidInputError(
+        f"cost_model returned {given!r} for table {shard.table}, option {shard.sharding_type}/"
+        f"{shard.kernel}, with shards of {shard.rows:,} x {shard.columns}. Return milliseconds "
+        f"that are finite and not negative: one number, or a dict with any of {format_list(PARTS)}."
+    )
+
+
+def _timed(run: Run, times: Mapping[str, Any], is_one_host: bool) -> Run:
+    """Under a profile, they also replace that one's lookups, and its time on the slowest link."""
+    step: dict[str, Any] = {}
+    for way in ("fwd", "bwd"):
+        if (ms := times.get(f"{way}_compute_ms")) is not None:
+            step[f"{way}_lookup_ms"] = ms
+        if (ms := times.get(f"{way}_comms_ms")) is not None:
+            step |= {
+                f"{way}_within_ms": ms * is_one_host,
+                f"{way}_across_ms": ms * (not is_one_host),
+            }
+    miss_ms = 0.0 if "prefetch_ms" in times else run.miss_ms
+    return replace(run, **times, miss_ms=miss_ms, step=run.step and replace(run.step, **step))

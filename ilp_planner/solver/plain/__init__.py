@@ -1,0 +1,1 @@
+"""The textbook integer program, and its solution by CP-SAT alone."""
