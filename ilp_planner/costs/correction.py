@@ -18,7 +18,8 @@ _MARK = ", corrected"
 def _scaled(profile: MachineProfile, lookups: float, others: float) -> MachineProfile:
     step = profile.step
     names = "within_scale", "across_scale", "latency_scale", "module_us", "group_us"
-    factors = dict.fromkeys((*names, "output_ns_per_byte"), others) | {"lookup_scale": lookups}
+    copies = "output_ns_per_byte", "reorder_ns_per_byte", "dedup_ns_per_id"
+    factors = dict.fromkeys((*names, *copies), others) | {"lookup_scale": lookups}
     changes = {name: rounded(getattr(step, name) * factor) for name, factor in factors.items()}
     return replace(profile, step=replace(step, basis="measured", **changes))  # type: ignore[arg-type]
 

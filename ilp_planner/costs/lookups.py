@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ilp_planner.costs.caches import NO_MISSES, Misses
 from ilp_planner.problem.step import Demand
 
 Work = dict[str, float]
@@ -17,11 +18,13 @@ FORWARD_UNITS = (
     "distinct_row",
     "distinct_byte",
     "fetched_byte",
+    "overflow_id_byte",
 )
 BACKWARD_UNITS = (
     "shard",
     "id",
     "id_element",
+    "id_warp_element",
     "output_byte",
     "distinct_row",
     "distinct_byte",
@@ -29,8 +32,12 @@ BACKWARD_UNITS = (
     "adaptive_element",
     "state_byte",
     "weight_byte",
+    "overflow_byte",
 )
 """docs/calibration.md says what each unit is."""
+
+WARP_ELEMENTS = 128
+"""A warp adds up a row's gradients with 4 elements in each of 32 threads, idle or not."""
 
 
 def lookup_work(
@@ -39,14 +46,14 @@ def lookup_work(
     ids: float,
     bags: float,
     distinct: float,
-    fetched: float = 0.0,
+    misses: Misses = NO_MISSES,
     least_row_bytes: float = 0.0,
 ) -> Work:
     """Counts the work of a shard of this shape.
 
     Args:
         ids, bags, distinct: What it looks up in a step, for all ranks' batches together.
-        fetched: The rows that its cache fetches from host memory.
+        misses: What its cache leaves to host memory.
         least_row_bytes: A narrower row takes as long as one of this size.
     """
     rows, columns = shape
@@ -58,6 +65,7 @@ def lookup_work(
         "id": ids,
         "id_byte": ids * row_bytes,
         "id_element": ids * elements,
+        "id_warp_element": ids * max(columns, WARP_ELEMENTS),
         "half_id_element": ids * elements * is_half,
         "bag": bags,
         "output_byte": (bags or ids) * columns * demand.output_bytes,
@@ -66,7 +74,9 @@ def lookup_work(
         "half_distinct_element": distinct * elements * is_half,
         "adaptive_element": distinct * elements * (state_bytes > 0),
         "state_byte": distinct * state_bytes,
-        "fetched_byte": fetched * row_bytes,
+        "fetched_byte": misses.fetched_rows * row_bytes,
+        "overflow_id_byte": min(misses.overflow_ids, ids) * row_bytes,
+        "overflow_byte": min(misses.overflow_rows, distinct) * row_bytes,
         "weight_byte": rows * columns * demand.element_bytes,
     }
 

@@ -84,6 +84,8 @@ class StepRates:
         lookup_sharing, link_sharing, collectives_overlap, parallel_share: As in `StepModel`.
         module_us, group_us: TorchRec's own time for each module, and each sharding type in it.
         output_ns_per_byte: The time to put a rank's output together, and to split its gradient.
+        reorder_ns_per_byte: The time to move a sequence's vectors, or their gradients, by an index.
+        dedup_ns_per_id: The time to find the distinct ids of a batch, for `use_index_dedup`.
     """
 
     basis: Basis = "assumed"
@@ -99,6 +101,8 @@ class StepRates:
     module_us: float = 0.0
     group_us: float = 0.0
     output_ns_per_byte: float = 0.0
+    reorder_ns_per_byte: float = 0.0
+    dedup_ns_per_id: float = 0.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
+from ilp_planner.costs.caches import NO_MISSES, cache_misses
 from ilp_planner.costs.collectives import Shape, distance, nearest, rate_on
 from ilp_planner.costs.lookups import lookup_work, work_ms
 from ilp_planner.costs.profile import COLLECTIVES, Collective, CollectiveRate, MachineProfile
@@ -51,7 +52,7 @@ class StepPricer:
         step, block = self.profile.step, self._row_shards(option)
         rate = self.profile.lookup(option.kernel) or self.profile.lookup("fused")
         assert rate
-        sent = sent_ids(demand, rows)
+        sent = self._sent_ids(demand, rows)
         shares = (run_shares(demand, option, block, x) for x in (demand.sends_distinct, True))
         for run, share, distinct_share in zip(option.runs, *shares, strict=True):
             forward, backward = self._lookups(demand, rows, option, run, share, distinct_share)
@@ -60,11 +61,12 @@ class StepPricer:
             copies = 3 * self._ranks if option.sharding_type == "data_parallel" else block
             output_bytes = (demand.bags or demand.ids) * run.columns * demand.output_bytes / copies
             gather_ms = run.fwd_comms_ms if _is_served(option) else 0.0
+            sequence_ms = self._sequence_ms(demand, option, run, sent)
             price = StepPrice(
                 forward * step.lookup_scale,
                 backward * step.lookup_scale,
                 *links,
-                output_ms=gather_ms + output_bytes * step.output_ns_per_byte / 1e6,
+                output_ms=gather_ms + output_bytes * step.output_ns_per_byte / 1e6 + sequence_ms,
                 module_ms=step.module_us / 1e3,
                 collective_ms=latency_ms * step.latency_scale + step.group_us / 1e3,
                 kernel_ms=rate.launch_us / 1e3 * step.lookup_scale,
@@ -73,6 +75,31 @@ class StepPricer:
 
     def _row_shards(self, option: Option) -> int:
         return row_shard_count(option, self._ranks, self._host)
+
+    def _sent_ids(self, demand: Demand, rows: int) -> float:
+        """A profile that charges for dedup also counts what it saves on evenly spread ids."""
+        if demand.index_dedup and self.profile.step.dedup_ns_per_id:
+            return spread_of(rows, demand).distinct(demand.ids)
+        return sent_ids(demand, rows)
+
+    def _reorder_ms(self, demand: Demand, run: Run, vectors: float) -> float:
+        size = vectors * run.columns * demand.output_bytes
+        return size * self.profile.step.reorder_ns_per_byte / 1e6
+
+    def _sequence_ms(self, demand: Demand, option: Option, run: Run, sent: float) -> float:
+        """Returns a shard's part of what every rank does for its own batch of a sequence table.
+
+        Row shards return vectors in their own order, which the rank undoes. Dedup sorts the ids,
+        and repeats each vector for its ids. The gradients take the same ways back.
+        """
+        if demand.bags or _is_served(option):
+            return 0.0
+        block, deduped = self._row_shards(option), demand.ids * demand.index_dedup
+        vectors = (sent if block > 1 else 0.0) + deduped
+        passes = 1 + demand.gets_gradient(option.kernel)
+        sort_ms = deduped * self.profile.step.dedup_ns_per_id / 1e6
+        shards = self._ranks if option.sharding_type == "data_parallel" else block
+        return (sort_ms + passes * self._reorder_ms(demand, run, vectors)) / shards
 
     def _lookups(
         self,
@@ -96,15 +123,15 @@ class StepPricer:
             1 if is_replica or _is_served(option) else self._ranks,
             spread_of(rows, demand),
         )
-        ids, fetched = demand.ids * batches, option.cache_fetches
-        if fetched is None:
-            factor = option.cache_factor
-            fetched = 0.0 if factor is None else spread.distinct(ids, factor)
+        ids, misses = demand.ids * batches, NO_MISSES
+        if (factor := option.cache_factor) is not None:
+            shard = run.rows, distinct_share
+            misses = cache_misses(spread, ids, factor, option.cache_fetches, shard)
         if is_replica:  # The dense model's optimizer updates it.
             demand = replace(demand, state_bytes=0, row_state_bytes=0)
-        looked_up = sent_ids(demand, rows) * batches * share
+        looked_up = self._sent_ids(demand, rows) * batches * share
         distinct = min(spread.distinct(ids) * distinct_share, run.rows)
-        counts = looked_up, demand.bags * batches, distinct, fetched * distinct_share
+        counts = looked_up, demand.bags * batches, distinct, misses
         work = lookup_work(
             demand,
             (run.rows * (not demand.live_row_bytes), run.columns),
@@ -155,6 +182,8 @@ class StepPricer:
                 sends.append((forward, shape, 0, elements * sizes[0]))
                 sends.append((backward, shape, 1, elements * sizes[1]))
         step, times, latency_ms = self.profile.step, [0.0] * 4, 0.0
+        is_permuted = not demand.bags and option.sharding_type != "data_parallel"
+        permute_ms = self._reorder_ms(demand, run, ids * self._ranks) if is_permuted else 0.0
         for name, shape, is_backward, size in sends:
             if is_backward and not demand.gets_gradient(option.kernel):
                 continue
@@ -163,7 +192,9 @@ class StepPricer:
                 return (0.0, 0.0, *own) if self._world[0] > 1 else (*own, 0.0, 0.0), 0.0
             scale = step.across_scale if shape[0] > 1 else step.within_scale
             scale *= step.ring_scale if name != "all_to_all" and shape == self._world else 1
-            times[2 * (shape[0] > 1) + is_backward] += size / rate.gb_per_s / 1e6 * scale
+            times[2 * (shape[0] > 1) + is_backward] += (
+                size / rate.gb_per_s / 1e6 * scale + permute_ms
+            )
             latency_ms += rate.latency_us / 1e3
         return (times[0], times[1], times[2], times[3]), latency_ms
 

@@ -10,7 +10,7 @@ from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.step import PRESETS
 from ilp_planner.wording import format_list
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_FILE_BYTES = 2**22
 PROFILE = "ilp-planner-profile"
 

@@ -11,10 +11,12 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
 from ilp_planner.adapter.read.optimizers import state_bytes_of
+from ilp_planner.costs.caches import NO_MISSES, cache_misses
 from ilp_planner.costs.fitting import LookupTiming
 from ilp_planner.costs.lookups import lookup_work
 from ilp_planner.measure.job import Job, typical
 from ilp_planner.measure.parameters import TUNING, log_uniform
+from ilp_planner.problem.ids import IdSpread
 from ilp_planner.problem.step import Demand
 
 _OPTIMIZERS = ("EXACT_SGD", "EXACT_ROWWISE_ADAGRAD", "EXACT_ADAGRAD", "ADAM")
@@ -45,7 +47,10 @@ class TimedLookup:
 
     def timing(self, least_row_bytes: float) -> LookupTiming:
         one, demand = self.lookup, self.lookup.demand
-        counts = demand.ids, demand.bags, self.distinct, self.fetched
+        misses = NO_MISSES
+        if one.kernel == _CACHED:
+            misses = cache_misses(IdSpread(one.rows), demand.ids, one.cache_factor, self.fetched)
+        counts = demand.ids, demand.bags, self.distinct, misses
         work = lookup_work(demand, (one.rows, one.columns), *counts, least_row_bytes)
         total = {unit: amount * one.tables for unit, amount in work.items()}
         return LookupTiming(one.kernel, total, self.forward_ms, self.backward_ms)

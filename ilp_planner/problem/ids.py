@@ -37,6 +37,16 @@ class IdSpread:
         by_law = self._by_law(ids, cached_share)
         return by_law * self._from_known(ids) / self._by_law(ids) if self.known and ids else by_law
 
+    def ids_per_row(self, ids: float, cached_share: float) -> float:
+        """Returns the mean ids of a distinct row outside the most frequent `cached_share`."""
+        uncached_share = 1 - cached_share
+        if self.exponent:
+            edges, chances = _bins(self.rows, self.exponent)
+            uncached = np.diff(np.maximum(edges, 1 + cached_share * self.rows))
+            uncached_share = float((uncached * chances).sum())
+        distinct = self._by_law(ids, cached_share)
+        return ids * uncached_share / distinct if distinct else 1.0
+
     def _from_known(self, ids: float) -> float:
         """Past the last pair, it grows as much faster or slower than the law as it last did."""
         counts, distinct = zip(*self.known, strict=True)

@@ -80,7 +80,8 @@ class StepPrice:
         fwd_lookup_ms, bwd_lookup_ms: The time of its rank's device. The update is in the second.
         fwd_within_ms, bwd_within_ms: The time of its rank's link to the ranks of its host.
         fwd_across_ms, bwd_across_ms: The time of its rank's link to other hosts.
-        output_ms: The time that every rank takes to copy its part of the output.
+            A sequence's all-to-all includes putting its vectors in rank order.
+        output_ms: The time that every rank takes to copy its part of the output, and for dedup.
         module_ms, collective_ms, kernel_ms: Fixed charges. Each is paid once, for all shards of a
             module, for those with one sharding type, and for those that also have one kernel.
     """

@@ -32,7 +32,7 @@ def test_a_preset_has_every_collective_and_kernel_and_says_which_are_measured(na
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda p: p.update(format_version=2), "saved by a newer release"),
+        (lambda p: p.update(format_version=3), "saved by a newer release"),
         (lambda p: p.update(format="ilp-planner-plan"), "not an ilp-planner-profile file"),
         (lambda p: p["step"].update(link_sharin=1), "Did you mean 'link_sharing'"),
         (lambda p: p["step"].update(link_sharing=1.5), "link_sharing must be a number from 0 to 1"),

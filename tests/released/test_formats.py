@@ -16,6 +16,7 @@ from ilp_planner import (
     solve,
     verify_plan,
 )
+from ilp_planner.files import profiles
 from ilp_planner.files.saved import FORMAT_VERSION
 from tests.support.samples import (
     FULL_PLAN,
@@ -129,6 +130,8 @@ def test_version_4_holds_a_steps_buffers_and_the_settings_to_plan_again_with():
     assert solve(problem).objective_ms == pytest.approx(saved.objective_ms, rel=1e-3)
 
 
-def test_a_profile_of_version_1_loses_nothing_when_it_is_opened_and_saved(tmp_path):
-    save_profile(load_profile(PROFILE), tmp_path / "again.json")
-    assert holds(json.loads((tmp_path / "again.json").read_text()), json.loads(PROFILE.read_text()))
+@pytest.mark.parametrize("path", [PROFILE, PROFILE.with_name("profile-v2.json")])
+def test_a_profile_of_any_version_loses_nothing_when_it_is_opened_and_saved(path, tmp_path):
+    save_profile(load_profile(path), tmp_path / "again.json")
+    old = {**json.loads(path.read_text()), "format_version": profiles.FORMAT_VERSION}
+    assert holds(json.loads((tmp_path / "again.json").read_text()), old)
