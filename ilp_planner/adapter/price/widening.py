@@ -15,8 +15,10 @@ from ilp_planner.adapter.price.variants import (
 from ilp_planner.adapter.read.exchange import LEAST_BALANCING_WIDTH, LEAST_WIDTH
 from ilp_planner.adapter.read.model import Model, ModelTable
 from ilp_planner.adapter.read.tables import TableFacts, TableKey
+from ilp_planner.costs.caches import thrashes
 from ilp_planner.problem.data import Plan, Problem, choices_of
 from ilp_planner.problem.goals import CRITICAL_PATH, MAX_RANK, STEP_TIME
+from ilp_planner.problem.ids import spread_of
 from ilp_planner.problem.settings import Objective
 
 Factors = Mapping[TableKey, Collection[float]]
@@ -45,6 +47,20 @@ def _may_shrink(entry: Entry, offer: ShardingOption, objective: Objective) -> bo
         objective.prefetch and objective.minimize == CRITICAL_PATH.name
     )
     return bool(params and params.stats) and is_counted and objective.tolerance == 0
+
+
+def _is_ruled_out(model: Model, entry: Entry, offer: ShardingOption, factor: float) -> bool:
+    """Whether a cache of this size thrashes, in a table that could stay uncached in host memory.
+
+    Only a profile prices that kernel truly. By TorchRec's estimates any cache is far faster.
+    """
+    uncached = offer.sharding_type, "fused_uvm"
+    if not any((o.sharding_type, o.kernel) == uncached and o.runs[0].step for o in entry.options):
+        return False
+    demand, stats = entry.table.demand, offer.cache_params and offer.cache_params.stats
+    fetches = float(stats.expected_miss_rate(factor) * stats.expected_lookups) if stats else None
+    spread = spread_of(entry.table.facts.weight.shape[0], demand)
+    return thrashes(spread, demand.ids * model.topology.world_size, factor, fetches)
 
 
 def legal_widths(table: TableFacts) -> list[int]:
@@ -87,7 +103,8 @@ def new_variants(
         sizes = [own.cache_factor if own.states_cache_factor else None]
         if has_free_factor(entry.table, offer):
             least = 0 if _may_shrink(entry, offer, objective) else entry.table.cache.default_factor
-            sizes += [f for f in factors.get(entry.table.facts.key, ()) if f >= least]
+            offered = (f for f in factors.get(entry.table.facts.key, ()) if f >= least)
+            sizes += [f for f in offered if not _is_ruled_out(model, entry, offer, f)]
         for split in splits:
             for factor in sizes:
                 key = kind, kernel, split[0][2], factor or own.cache_factor
