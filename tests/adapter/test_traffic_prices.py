@@ -39,11 +39,14 @@ from tests.support.models import (
     sequence,
     sharders,
 )
+from tests.support.samples import SAMPLES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Batches repeat ids")
 ROWS, BATCH = 10**6, 1024
 FREE_DLRM_V4 = replace(DLRM_V4_CLUSTERS["dlrm_v4_32x288"], keep_training=False)
 DEDUP = [EmbeddingCollectionSharder(use_index_dedup=True)]
+FREE_DEDUP = str(SAMPLES / "profile-v1-h100.json")
+"""This profile charges nothing for dedup itself."""
 
 
 def options(kind, pooling, traffic=None, given=None, **arguments):
@@ -74,8 +77,8 @@ def test_without_dedup_or_without_traffic_nothing_changes():
     plain = options(sequence, 100.0)
     assert options(sequence, 100.0, TableTraffic(0.1)) == plain
     assert options(sequence, 100.0, TableTraffic(row_skew=1, peak_ratio=1)) == plain
-    with_profile = options(sequence, 100.0, profile="h100")
-    for key, option in options(sequence, 100.0, None, DEDUP, profile="h100").items():
+    with_profile = options(sequence, 100.0, profile=FREE_DEDUP)
+    for key, option in options(sequence, 100.0, None, DEDUP, profile=FREE_DEDUP).items():
         run, other = option.runs[0], with_profile[key].runs[0]
         assert (prices(run).expected, run.step) == (prices(other), other.step)
     assert options(bag, 100.0, TableTraffic(0.1), [*DEDUP, *sharders()]) == options(bag, 100.0)
@@ -234,7 +237,7 @@ def test_dlrm_v4s_overloaded_rank_is_seen_and_avoided():
 
 
 def test_a_steps_search_does_not_end_on_an_uneven_plan_with_an_even_one_in_hand():
-    setup = replace(FREE_DLRM_V4, profile="h100")
+    setup = replace(FREE_DLRM_V4, profile=FREE_DEDUP)
     *_, by_hand, ours = compare_on_dlrm_v4(setup, Goals()).contenders
     assert ours.cost <= by_hand.cost * (1 + 1e-9) and not ours.overloads
 
