@@ -1,26 +1,19 @@
-"""Runs the benchmarks, saves their results and draws the figures. An interrupted run resumes."""
+"""Runs the benchmarks, saves their rows and draws the figures. An interrupted run resumes."""
 
 import argparse
 import logging
-import sys
 import warnings
 from pathlib import Path
 
-from benchmarks import presets, race, robustness, scaling, second_opinion, sequences, study, suite
+from benchmarks import methods, peers, presets, race, sequences, study
+from benchmarks.instances.recipes import recipes
+from benchmarks.manual import PARTS
 from benchmarks.runner import Job, run_jobs
-from benchmarks.workloads import generate, load_cases
+from benchmarks.workloads import load_cases
 
-PARTS = (
-    "race",
-    "presets",
-    "sequences",
-    "suite",
-    "scaling",
-    "study",
-    "robustness",
-    "second_opinion",
-)
-TIMED = ("race", "presets", "suite", "scaling")
+QUICK_CASE, QUICK_INSTANCES = "hugectr7_32x80", ("gen10_4x40_p0.5_s0.5", "hugectr7_32x80")
+SUITE_UP_TO = 500
+"""Tables times ranks. On larger workloads, stock's other settings do not end in seconds."""
 
 
 def _arguments() -> argparse.Namespace:
@@ -33,40 +26,37 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--workloads", type=Path, help="your own, in the form of benchmarks/workloads.json"
     )
-    parser.add_argument("--case", action="append", help="only this case of the suite; may repeat")
-    parser.add_argument("--peer-seconds", type=float, default=5, help="stock's default has 60x")
+    parser.add_argument("--case", action="append", help="only this workload; may repeat")
+    parser.add_argument("--peer-seconds", type=float, default=5, help="for each setting of stock")
     parser.add_argument(
-        "--peers-up-to", type=int, default=2500, help="run stock up to this many tables times ranks"
+        "--peers-up-to",
+        type=int,
+        default=study.STOCK_UP_TO,
+        help="run stock up to this many tables times ranks",
     )
-    parser.add_argument("--workers", type=int, default=1, help="for the parts that report no times")
+    parser.add_argument("--workers", type=int, default=1, help="jobs at a time, but for races")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"unknown parts {sorted(unknown)}; choose from {PARTS}")
+        parser.error(f"unknown parts {sorted(unknown)}; choose from {', '.join(PARTS)}")
     return args
 
 
 def _jobs(args: argparse.Namespace) -> dict[str, list[Job]]:
-    generated = generate(0, 40, 8, 1.2, 1.5)
-    cases = (
-        load_cases(args.workloads)
-        if args.workloads
-        else {**load_cases(), generated.name: generated}
-    )
-    names = args.case or (["hugectr7_32x80"] if args.quick and not args.workloads else list(cases))
+    cases, quick = load_cases(args.workloads) if args.workloads else load_cases(), args.quick
+    names = args.case or ([QUICK_CASE] if quick and not args.workloads else list(cases))
     if unknown := set(names) - set(cases):
         raise SystemExit(f"Unknown cases {sorted(unknown)}. Choose from {list(cases)}.")
-    chosen, quick = [cases[name] for name in names], args.quick
-    small = [case for case in chosen if len(case.tables) * case.ranks <= 500]
-    sizes = ((6, 2), (8, 4)) if quick else ((6, 2), (10, 4), (20, 8))
+    chosen = [cases[name] for name in names]
+    most = args.peers_up_to if args.case or args.workloads else SUITE_UP_TO
+    small = [case for case in chosen if len(case.tables) * case.ranks <= most]
+    instances = [one for one in recipes().values() if not quick or one.name in QUICK_INSTANCES]
     return {
         "race": list(race.jobs(quick)),
-        "presets": list(presets.jobs(chosen, min(args.peers_up_to, 1000))),
+        "presets": list(presets.jobs(chosen, args.peers_up_to)),
         "sequences": list(sequences.jobs(quick)),
-        "suite": list(suite.jobs(chosen, 1 if quick else args.peer_seconds, args.peers_up_to)),
-        "scaling": list(scaling.jobs(*((4, 4, 2) if quick else (20, 8, 10)))),
-        "study": list(study.jobs(4 if quick else 210)),
-        "robustness": list(robustness.jobs(small, 3 if quick else 30)),
-        "second_opinion": list(second_opinion.jobs(3 if quick else 10, sizes, 8)),
+        "suite": list(peers.jobs(small, 1 if quick else args.peer_seconds)),
+        "methods": list(methods.jobs([one.name for one in instances], 2 if quick else 20)),
+        "study": list(study.jobs(instances)),
     }
 
 
@@ -77,17 +67,15 @@ def main() -> None:
     args.output.mkdir(parents=True, exist_ok=True)
     jobs = _jobs(args)
     for part in args.parts or PARTS:
-        path, module = args.output / f"{part}.json", sys.modules[f"benchmarks.{part}"]
-        rows = run_jobs(jobs[part], path, 1 if part in TIMED else args.workers)
-        text = module.summary(rows)
+        path, module = args.output / f"{part}.json", PARTS[part]
+        rows = run_jobs(jobs[part], path, 1 if module is race else args.workers)
+        text = "\n".join(module.tables(rows).values())
         print(f"## {part}\n\n{text}")
-        path.with_suffix(".md").write_text(
-            text + (f"\n{suite.details(rows)}" if module is suite else "")
-        )
+        path.with_suffix(".md").write_text(text)
         if hasattr(module, "draw"):
             module.draw(rows, path.with_suffix(".png"))
-        if any(row.get("contradiction") for row in rows):
-            raise SystemExit(f"The second solver contradicts ours: see {path}.")
+        if module is methods and (found := methods.contradictions(rows)):
+            raise SystemExit(f"The records are contradicted by {', '.join(found)}.")
 
 
 if __name__ == "__main__":

@@ -1,25 +1,23 @@
-"""Runs other planners. Every plan is priced and checked by the same code as ours."""
+"""Tries stock's other proposers and partitioners. Every plan is priced and checked as ours are."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torchrec.distributed.planner import partitioners, proposers
 from torchrec.distributed.planner.shard_estimators import EmbeddingOffloadStats
-from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import CacheParams
 
-from benchmarks.runner import Row
+from benchmarks.runner import Job, Row, markdown
 from benchmarks.workloads import Case
-from ilp_planner import Objective, PlanResult, SearchSpace
-from ilp_planner.planning.pricing import build_problem, catalog_of
-from ilp_planner.planning.request import Request
+from ilp_planner import SearchSpace
+from ilp_planner.planning.pipeline import plan_model
+from ilp_planner.planning.pricing import catalog_of
+from ilp_planner.planning.request import Request, search_for
 from ilp_planner.planning.stock import rate_stock, run_stock
-from ilp_planner.problem.checker import find_faults
-from ilp_planner.problem.data import Placement
-from ilp_planner.problem.loads import PlanLoads
-from ilp_planner.problem.settings import SolverOptions
+
+DEFAULT, OURS, WIDE = "stock's default", "ours", "ours, wider search"
 
 
 def _by_cost() -> Any:
@@ -31,7 +29,7 @@ def _greedy() -> list[Any]:
 
 
 STOCK: dict[str, Callable[[], dict[str, Any]]] = {
-    "stock default": dict,
+    DEFAULT: dict,
     "greedy": lambda: {"proposer": _greedy()},
     "greedy, sorted by cost": lambda: {"proposer": _greedy(), "partitioner": _by_cost()},
     "greedy, memory balanced": lambda: {
@@ -52,42 +50,6 @@ STOCK: dict[str, Callable[[], dict[str, Any]]] = {
         "partitioner": _by_cost(),
     },
 }
-BASELINES: dict[str, Callable[[Any], float]] = {
-    "size greedy": lambda table: table.rows * table.dim,
-    "dim greedy": lambda table: table.dim,
-    "lookup greedy": lambda table: table.dim * sum(table.pooling),
-}
-OURS = {"ours, max_rank": "max_rank", "ours, critical_path": "critical_path"}
-WIDE = "ours, wider search"
-
-
-def figures(result: PlanResult) -> Row:
-    names = (
-        "max_rank_ms",
-        "critical_path_ms",
-        "peak_hbm_bytes",
-        "lower_bound_ms",
-        "gap",
-        "reproducible",
-    )
-    return {name: getattr(result, name) for name in names}
-
-
-def run_ours(case: Case, goal: str, seconds: float, wide: bool = False) -> Row:
-    planner, module, sharders = case.planner(
-        objective=Objective(goal),
-        timeout_seconds=seconds,
-        solver=SolverOptions(work=0.4 * seconds),
-        search=SearchSpace(wide, wide),
-    )
-    start = time.perf_counter()
-    try:
-        planner.plan(module, sharders)
-    except PlannerError as error:
-        return {"faults": [str(error).splitlines()[0]], "seconds": time.perf_counter() - start}
-    assert planner.result
-    stopped = planner.result.status == "budget"
-    return {**figures(planner.result), "seconds": time.perf_counter() - start, "stopped": stopped}
 
 
 def _with_cache_statistics(case: Case) -> Request:
@@ -102,44 +64,35 @@ def _with_cache_statistics(case: Case) -> Request:
     return request
 
 
-def run_peer(case: Case, name: str, seconds: float) -> Row:
+def _stock(case: Case, name: str, seconds: float) -> Row:
     judge = case.request()
     given = _with_cache_statistics(case) if name == "offload scale-up" else judge
     rating = rate_stock(run_stock(given, seconds, **STOCK[name]()), judge, catalog_of(judge))
-    names = "max_rank_ms", "critical_path_ms", "peak_hbm_bytes", "seconds", "stopped", "faults"
-    return {name: getattr(rating, name) for name in names}
+    return {"cost": rating.max_rank_ms, "faults": rating.faults, "stopped": rating.stopped}
 
 
-def run_baseline(case: Case, name: str) -> Row:
-    """Puts whole tables in HBM, the costliest first, each on the least loaded rank with room."""
-    problem, cost = build_problem(case.request()), BASELINES[name]
-    start, loads, plan = time.perf_counter(), [0.0] * case.ranks, {}
-    room = [rank.storage[0] for rank in problem.ranks]
-    for spec in sorted(case.tables, key=cost, reverse=True):
-        index = problem.index_of(spec.name)
-        options = problem.tables[index].options
-        whole = [
-            i
-            for i, o in enumerate(options)
-            if (o.sharding_type, o.kernel) == ("table_wise", "fused")
-        ]
-        size = options[whole[0]].runs[0].hbm_bytes if whole else float("inf")
-        rank = min(
-            (r for r in range(case.ranks) if room[r] >= size), key=loads.__getitem__, default=None
-        )
-        if rank is None:
-            return {
-                "faults": [f"{spec.name} fits on no rank"],
-                "seconds": time.perf_counter() - start,
-            }
-        loads[rank], room[rank] = loads[rank] + cost(spec), room[rank] - int(size)
-        plan[index] = Placement(whole[0], (rank,))
-    placements, seconds = tuple(plan[index] for index in sorted(plan)), time.perf_counter() - start
-    costs = PlanLoads(problem, placements)
-    return {
-        "max_rank_ms": costs.max_rank_ms(),
-        "critical_path_ms": costs.critical_path_ms(),
-        "peak_hbm_bytes": costs.peak_hbm_bytes(),
-        "faults": find_faults(problem, placements),
-        "seconds": seconds,
-    }
+def _ours(case: Case, is_wide: bool) -> Row:
+    request = case.request(search=SearchSpace(is_wide, is_wide))
+    return {"cost": plan_model(request, search_for(request)).result.max_rank_ms, "faults": []}
+
+
+def jobs(cases: Sequence[Case], seconds: float) -> Iterator[Job]:
+    for case in cases:
+        for name in (OURS, WIDE):
+            yield Job({"case": case.name, "planner": name}, partial(_ours, case, name == WIDE))
+        for name in STOCK:
+            work = partial(_stock, case, name, seconds)
+            yield Job({"case": case.name, "planner": name}, work, 2 * seconds + 10)
+
+
+def tables(rows: Sequence[Row]) -> dict[str, str]:
+    def cell(row: Row) -> str:
+        return f"{row['cost']:.2f}{'†' if row['faults'] else ''}" if row.get("cost") else "no plan"
+
+    lines = []
+    for case in dict.fromkeys(row["case"] for row in rows):
+        own = {row["planner"]: row for row in rows if row["case"] == case}
+        best = min((own[name] for name in STOCK), key=lambda row: row.get("cost") or float("inf"))
+        tuned = f"{cell(best)} ({best['planner']})"
+        lines.append((case, cell(own[DEFAULT]), tuned, cell(own[OURS]), cell(own[WIDE])))
+    return {"peers": markdown(("case", DEFAULT, "stock's best setting", OURS, WIDE), lines)}

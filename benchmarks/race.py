@@ -1,9 +1,9 @@
-"""Races the stock planner against ours, on real steps of CPU ranks that have shaped links.
+"""Times real steps under stock's plan and under ours, on CPU ranks that have shaped links.
 
     python -m benchmarks race
 
-Each race calibrates its cluster, makes a few plans, and times each plan twice. The plans are for
-`cuda`, so that every sharding type is offered. Stock is told the links' true rates.
+Stock and the swapped-in planner are told the links' true rates and the pooling. `shard_model` is
+told nothing.
 """
 
 import json
@@ -12,33 +12,35 @@ import sys
 import tempfile
 import time
 import warnings
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import permutations
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 from typing import Any
 
 import numpy as np
-from torchrec.distributed.planner import EmbeddingShardingPlanner
+import torch
+import torch.distributed as dist
+from matplotlib.figure import Figure
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 
 from benchmarks.cluster import Cluster, run_on
+from benchmarks.presets import marks
 from benchmarks.runner import Job, Row, markdown
-from benchmarks.workloads import Case, generate, load_cases
-from ilp_planner import MachineProfile, calibrate, measure_plan
-from ilp_planner.adapter import compat
+from benchmarks.workloads import generate, load_cases
+from ilp_planner import ILPShardingPlanner, load_plan, shard_model
+from ilp_planner.adapter.read.building import build_model
 from ilp_planner.commands.launch import torchrun_job
+from ilp_planner.files.tablelist import TableSpec
 from ilp_planner.measure.job import Job as Ranks
-from ilp_planner.measure.stand_ins import stand_in_batch
-from ilp_planner.problem.settings import DEFAULT_CALIBRATION_SECONDS
+from ilp_planner.report.plots import COLOURS
 
-OURS, ESTIMATED, STOCK = "ours", "ours, no profile", "stock"
-CLEARLY_SLOWER = 1.15
-"""Two timings of one plan can differ by a tenth, so closer pairs of plans are not counted."""
-LONG_STEP_MS = 2000
-"""A longer step waits for the shaped link alone, and hardly varies, so one is timed."""
+STOCK, SWAP, OURS = "stock", "ILPShardingPlanner", "shard_model"
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -49,22 +51,27 @@ class Race:
     tables: int
     row_share: float
     batch_size: int
-    calibration_seconds: float = DEFAULT_CALIBRATION_SECONDS
-    steps: int = 5
+    seconds: float = 180
+    rounds: int = 7
 
-    def case(self) -> Case:
-        cluster = self.cluster
+    def specs(self) -> list[TableSpec]:
         source = generate(1, self.tables, 1, 1, 2) if self.tables else load_cases()["dlrm_8x80"]
-        # A CPU has no offloading kernels to time, and would run those plans in its own memory.
-        tables = (
-            replace(t, rows=max(16, int(t.rows * self.row_share)), kernels=("fused", "dense"))
-            for t in source.tables
+        return [
+            replace(table, rows=max(16, int(table.rows * self.row_share)), optimizer="sgd")
+            for table in source.tables
+        ]
+
+    def topology(self) -> Topology:
+        cluster = self.cluster
+        return Topology(
+            cluster.ranks,
+            "cpu",
+            local_world_size=cluster.ranks_per_host,
+            intra_host_bw=cluster.near_mbit * 125,
+            inter_host_bw=cluster.far_mbit * 125,
+            # A core looks up about 4 GB a second, and all ranks share two cores.
+            ddr_mem_bw=4e6 * min(1, 2 / cluster.ranks),
         )
-        rates = {"intra_host_bw": cluster.near_mbit * 125, "inter_host_bw": cluster.far_mbit * 125}
-        # A core looks up about 4 GB a second, and all ranks share two cores.
-        rates["hbm_mem_bw"] = 4e6 * min(1, 2 / cluster.ranks)
-        layout = {"local_world_size": cluster.ranks_per_host}
-        return Case("", tuple(tables), cluster.ranks, 1, self.batch_size, topology=rates | layout)
 
 
 RACES = {
@@ -76,54 +83,64 @@ RACES = {
 QUICK = {"6 generated, 2 x 1 ranks": Race(Cluster(2, 1, 2000, 200), 6, 1e-3, 64, 5, 1)}
 
 
-def _plans(case: Case, profile: MachineProfile) -> dict[str, tuple[Any, Row]]:
-    """Returns each plan with its estimates. Plans of one sharding type test the predictions."""
-    ours, module, sharders = case.planner(profile=profile, objective=None)
-    given = compat.planner_state(ours)
-    stock = EmbeddingShardingPlanner(given.topology, case.batch_size, constraints=given.constraints)
-    plans = {
-        STOCK: stock.plan(module, sharders),
-        ESTIMATED: case.planner(objective=None)[0].plan(module, sharders),
+class _Bags(torch.nn.Module):
+    def __init__(self, race: Race) -> None:
+        super().__init__()
+        tables, self.constraints = build_model(race.specs())
+        self.ebc = tables.ebc
+
+    def forward(self, ids: KeyedJaggedTensor) -> torch.Tensor:
+        return self.ebc(ids).values()
+
+
+def _batch(race: Race, rng: np.random.Generator) -> KeyedJaggedTensor:
+    specs = race.specs()
+    ends = (np.arange(race.batch_size + 1) * table.pooling[0] for table in specs)
+    lengths = [np.diff(one.round()).astype(np.int32) for one in ends]
+    ids = [rng.integers(t.rows, size=one.sum()) for t, one in zip(specs, lengths, strict=True)]
+    tensors = (torch.from_numpy(np.concatenate(parts)) for parts in (ids, lengths))
+    return KeyedJaggedTensor.from_lengths_sync([f"{table.name}_0" for table in specs], *tensors)
+
+
+def _step_ms(model: Any, batches: Sequence[KeyedJaggedTensor]) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    for batch in batches:
+        model(batch).sum().backward()
+    dist.barrier()
+    return (time.perf_counter() - start) * 1000 / len(batches)
+
+
+def _on_each_rank(job: Ranks, race: Race, folder: Path) -> None:
+    rng, sharders = np.random.default_rng(job.rank), [EmbeddingBagCollectionSharder()]
+    batches, start = [_batch(race, rng) for _ in range(3)], time.monotonic()
+    models = {
+        OURS: shard_model(_Bags(race), batches, sharders, folder=folder, seconds=race.seconds)
     }
-    for kind in ("table_wise", "table_row_wise", "row_wise"):
-        tables = tuple(replace(table, sharding_types=(kind,)) for table in case.tables)
-        plans[f"all {kind}"] = replace(case, tables=tables).planner()[0].plan(module, sharders)
-    plans[OURS] = ours.plan(module, sharders)
-    found = {}
-    for name, plan in plans.items():
-        rating = ours.evaluate(plan, module, sharders)
-        types = Counter(entry.sharding_type for entry in plan.plan["ebc"].values())
-        found[name] = (
-            plan,
-            {"step_ms": rating.step_ms, "max_rank_ms": rating.max_rank_ms, "types": types},
-        )
-    return found
-
-
-def _on_each_rank(job: Ranks, name: str, output: Path) -> None:
-    race = (RACES | QUICK)[name]
-    case, start = race.case(), time.monotonic()
-    profile = calibrate(seconds=race.calibration_seconds, on_progress=lambda _: None)
-    row = {"calibration_seconds": time.monotonic() - start, "errors": profile.held_out_errors}
-    plans = job.from_first(lambda: _plans(case, profile))
-    planner, module, sharders = case.planner()
-    batch = stand_in_batch(planner.build_problem(module, sharders), np.random.default_rng(job.rank))
-    features = list(module["ebc"].embedding_bag_configs())
-    keys = [feature for config in features for feature in config.feature_names]
-    ids = type(batch["ebc"])(keys, batch["ebc"].values(), lengths=batch["ebc"].lengths())
-    for plan, figures in [*plans.values()] * 2:
-        steps = race.steps if figures["step_ms"] < LONG_STEP_MS else 1
-        measured = measure_plan(plan, module, sharders, [ids], steps=steps).measured_ms
-        figures.setdefault("measured_ms", []).append(measured)
+    row: Row = {"seconds": time.monotonic() - start}
+    for name, kind in ((SWAP, ILPShardingPlanner), (STOCK, EmbeddingShardingPlanner)):
+        model = _Bags(race)
+        given = race.topology(), race.batch_size
+        plan = kind(*given, constraints=model.constraints).collective_plan(model, sharders)
+        if name == STOCK and job.rank == 0:
+            judge = ILPShardingPlanner(*given, constraints=model.constraints)
+            rating = judge.evaluate(plan, model, sharders)
+            row |= {"faults": rating.faults, "changes_training": rating.changes_training}
+        models[name] = DistributedModelParallel(model, device=CPU, plan=plan, sharders=sharders)
+    times: dict[str, list[float]] = {name: [] for name in models}
+    for name, model in [*models.items()] * (1 + race.rounds):
+        times[name].append(_step_ms(model, batches))
     if job.rank == 0:
-        output.write_text(json.dumps({**row, "plans": {n: row for n, (_, row) in plans.items()}}))
+        result = load_plan(folder / "plan.json")
+        row |= {"predicted_ms": result.step_ms, "outcome": result.job and result.job.outcome}
+        row["measured_ms"] = {name: after_warming for name, (_, *after_warming) in times.items()}
+        (folder / "row.json").write_text(json.dumps(row))
 
 
 def _run(name: str, race: Race) -> Row:
     with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "row.json")
-        run_on(race.cluster, [sys.executable, "-m", "benchmarks.race", name, str(output)])
-        return json.loads(output.read_text())
+        run_on(race.cluster, [sys.executable, "-m", "benchmarks.race", name, folder])
+        return json.loads(Path(folder, "row.json").read_text())
 
 
 def jobs(quick: bool) -> Iterator[Job]:
@@ -131,32 +148,69 @@ def jobs(quick: bool) -> Iterator[Job]:
         yield Job({"race": name}, partial(_run, name, race), hard_limit=3600)
 
 
-def _accuracy(plans: dict[str, Row], field: str) -> str:
-    pairs = [(plan[field], min(plan["measured_ms"])) for plan in plans.values()]
-    clear = [a < b for (a, x), (b, y) in permutations(pairs, 2) if y > CLEARLY_SLOWER * x]
-    return f"{fmean(abs(a / x - 1) for a, x in pairs):.0%}, {sum(clear)} of {len(clear)}"
+def _gain(row: Row, name: str) -> float:
+    return median(row["measured_ms"][STOCK]) / median(row["measured_ms"][name])
 
 
-def summary(rows: list[Row]) -> str:
-    lines = []
-    for row in rows:
-        plans = row["plans"]
-        ms = {name: min(plan["measured_ms"]) for name, plan in plans.items()}
-        lines.append(
-            (
-                row["race"],
-                *(f"{ms[name]:.0f}" for name in (STOCK, ESTIMATED, OURS)),
-                f"{plans[OURS]['step_ms']:.0f}",
-                f"{ms[STOCK] / ms[OURS]:.2f}",
-                *(_accuracy(plans, field) for field in ("step_ms", "max_rank_ms")),
-            )
+def _is_tie(row: Row, name: str) -> bool:
+    """The two plans' ranges overlap."""
+    stock, ours = (row["measured_ms"][one] for one in (STOCK, name))
+    return min(stock) <= max(ours) and min(ours) <= max(stock)
+
+
+def tables(rows: Sequence[Row]) -> dict[str, str]:
+    def cell(times: Sequence[float]) -> str:
+        return f"{median(times):.0f} ({min(times):.0f} to {max(times):.0f})"
+
+    def gain(row: Row, name: str) -> str:
+        return f"{_gain(row, name):.2f}{', a tie' if _is_tie(row, name) else ''}"
+
+    def span(name: str) -> str:
+        gains, ties = [_gain(row, name) for row in rows], sum(_is_tie(row, name) for row in rows)
+        return (
+            f"{min(gains):.2f} to {max(gains):.2f} times as fast as stock, with {ties or 'no'} tie"
+            + "s" * (ties != 1)
         )
-    errors = (f"{field}: mean error, pairs in order" for field in ("step_ms", "max_rank_ms"))
-    return markdown(("race", STOCK, ESTIMATED, OURS, "predicted", "stock / ours", *errors), lines)
+
+    lines = [
+        (
+            row["race"],
+            cell(row["measured_ms"][STOCK]) + marks(row),
+            *(one for n in (OURS, SWAP) for one in (cell(row["measured_ms"][n]), gain(row, n))),
+            f"{row['seconds']:.0f}",
+        )
+        for row in rows
+    ]
+    headers = "race", STOCK, f"`{OURS}`", "speed-up", f"`{SWAP}`", "speed-up"
+    return {
+        "race": markdown((*headers, f"seconds in `{OURS}`"), lines),
+        "race_headline": (
+            f"**Measured**, in {len(rows)} races of CPU ranks on shaped links, `{OURS}` ran "
+            f"{span(OURS)}. The planner swap alone ran {span(SWAP)}.\n"
+        ),
+    }
+
+
+def draw(rows: Sequence[Row], path: Path) -> None:
+    figure = Figure(figsize=(7.5, 0.9 + 0.55 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for shift, name, colour in ((-0.19, STOCK, "#9aa0a6"), (0.19, OURS, COLOURS[0])):
+        times = np.array([row["measured_ms"][name] for row in rows])
+        middle = np.median(times, axis=1)
+        ranges = middle - times.min(axis=1), times.max(axis=1) - middle
+        places = np.arange(len(rows)) + shift
+        bars = axes.barh(places, middle, 0.36, xerr=ranges, color=colour, label=name)
+        axes.bar_label(bars, fmt="%.0f", fontsize=8, padding=3)
+    axes.set_yticks(range(len(rows)), [row["race"] for row in rows])
+    axes.invert_yaxis()
+    axes.set_xlabel("measured ms a step, on CPU ranks: median and range")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=110)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     with torchrun_job("cpu") as ranks:
-        _on_each_rank(ranks, sys.argv[1], Path(sys.argv[2]))
+        _on_each_rank(ranks, (RACES | QUICK)[sys.argv[1]], Path(sys.argv[2]))

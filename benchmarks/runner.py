@@ -1,12 +1,12 @@
 """Runs jobs in processes of their own, and saves each result as it comes, so that runs resume."""
 
 import contextlib
+import functools
 import gc
 import json
 import multiprocessing
 import os
 import platform
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -19,6 +19,8 @@ from typing import Any
 from ilp_planner.files.text import write_atomically
 
 FORMAT_VERSION = 1
+RESULTS = Path(__file__).with_name("results")
+"""The rows that the manual's figures are made from."""
 Row = dict[str, Any]
 
 
@@ -31,8 +33,10 @@ class Job:
     hard_limit: float = 900
 
 
+@functools.cache
 def environment() -> Row:
     packages = ("ilp-planner", "ortools", "numpy", "torch", "torchrec")
+    installed = {one.name.replace("_", "-"): one.version for one in metadata.distributions()}
     processor = platform.processor()
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
@@ -40,18 +44,12 @@ def environment() -> Row:
     return {
         "versions": {
             "python": platform.python_version(),
-            **{p: metadata.version(p) for p in packages},
+            **{name: installed[name] for name in packages if name in installed},
         },
         "processor": processor,
         "cores": os.cpu_count(),
         "memory_gib": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30),
     }
-
-
-def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -72,9 +70,7 @@ def save_rows(path: Path, rows: list[Row]) -> None:
 
 
 def _child(job: Job, pipe: Any) -> None:
-    before = peak_mib()
-    row = job.work()
-    pipe.send({**row, "memory_mib": round(peak_mib() - before, 1)})
+    pipe.send(job.work())
 
 
 def run_jobs(jobs: Iterable[Job], path: Path, workers: int = 1) -> list[Row]:
@@ -114,7 +110,8 @@ def run_jobs(jobs: Iterable[Job], path: Path, workers: int = 1) -> list[Row]:
                     del running[pipe]
                     rows.append({**job.key, **row})
                     save_rows(path, rows)
-                    print(f"{path.stem}: {job.key}, {len(waiting)} to go", file=sys.stderr)
+                    done = ", ".join(map(str, job.key.values()))
+                    print(f"{done}: done, {len(waiting) + len(running)} to go", file=sys.stderr)
     finally:
         for _, process, _ in running.values():
             process.kill()

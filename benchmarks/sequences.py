@@ -10,8 +10,6 @@ from benchmarks.workloads import GIB
 from ilp_planner import Goals, Setup
 from ilp_planner.commands.demo import DLRM_V4_CLUSTERS, compare_on_dlrm_v4
 
-PROFILES = None, "h100"
-
 
 def _run(setup: Setup) -> Row:
     found = compare_on_dlrm_v4(setup, Goals())
@@ -21,23 +19,22 @@ def _run(setup: Setup) -> Row:
 
 
 def jobs(quick: bool) -> Iterator[Job]:
-    cases = list(product(PROFILES, (True, False), DLRM_V4_CLUSTERS.values()))
-    for profile, dedup, setup in cases[:1] if quick else cases:
-        key = {"profile": profile, "dedup": dedup, "ranks": setup.ranks}
-        free = replace(setup, profile=profile, index_dedup=dedup, keep_training=False)
+    cases = list(product((True, False), DLRM_V4_CLUSTERS.values()))
+    for dedup, setup in cases[:1] if quick else cases:
+        key = {"dedup": dedup, "ranks": setup.ranks}
+        free = replace(setup, profile="h100", index_dedup=dedup, keep_training=False)
         yield Job(key, partial(_run, free))
 
 
-def summary(rows: list[Row]) -> str:
+def tables(rows: list[Row]) -> dict[str, str]:
     def cell(plan: Row) -> str:
         if plan["cost"] is None:
             return "no plan"
-        marks = "*" * bool(plan["overloads"]) + " (not valid)" * bool(plan["faults"])
+        marks = "§" * bool(plan["overloads"]) + "†" * bool(plan["faults"])
         return f"{plan['cost']:.1f} / {plan['peak_hbm_bytes'] / GIB:.0f}{marks}"
 
     lines = [
         (
-            row["goal"] + (f" by {row['profile']}" if row["profile"] else ""),
             "on" if row["dedup"] else "off",
             row["ranks"],
             *map(cell, row["plans"].values()),
@@ -45,4 +42,4 @@ def summary(rows: list[Row]) -> str:
         )
         for row in rows
     ]
-    return markdown(("goal", "dedup", "ranks", *rows[0]["plans"], "proved gap"), lines)
+    return {"sequences": markdown(("dedup", "ranks", *rows[0]["plans"], "proved gap"), lines)}

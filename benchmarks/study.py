@@ -1,264 +1,151 @@
-"""How far from optimal is the stock planner, and when? And what does each part of ours add?"""
+"""How far from the proved bound is the stock planner, when, and why?"""
 
-import contextlib
-import dataclasses
 import math
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 from matplotlib.figure import Figure
+from scipy import stats
 
-from benchmarks.peers import figures
+from benchmarks.instances.recipes import FACTORS, GOALS, Recipe
+from benchmarks.methods import SIZES, size_class
 from benchmarks.runner import Job, Row, markdown
-from benchmarks.workloads import Case, generate
-from ilp_planner import NoPlanError, OutOfTimeError, Problem, SolverOptions
+from ilp_planner import NoPlanError, Objective, OutOfTimeError, Problem, rate_plan, solve
 from ilp_planner.planning.checking import check_plan
-from ilp_planner.planning.pipeline import plan_model
 from ilp_planner.planning.pricing import catalog_of, problem_of
-from ilp_planner.planning.request import search_for
 from ilp_planner.planning.stock import run_stock
 from ilp_planner.problem.data import Plan
-from ilp_planner.problem.loads import PlanLoads
-from ilp_planner.problem.variations import first_goal_only
 from ilp_planner.report.plots import COLOURS
-from ilp_planner.solver.anneal.annealer import Annealer
-from ilp_planner.solver.bound.bounder import Bounder
-from ilp_planner.solver.bound.cp_sat import CpSatBound
-from ilp_planner.solver.bound.exhaustive import Exhaustive
-from ilp_planner.solver.improve.assigner import Assigner
-from ilp_planner.solver.improve.local_search import LocalSearch
-from ilp_planner.solver.search import check, find_plan
-from ilp_planner.solver.stage import Stage
-from ilp_planner.solver.starting import start_search
 
-STOCK_SECONDS = 20
-ESTIMATES = ("max_rank_ms", "critical_path_ms")
-FACTORS = {
-    "pressure": (0.3, 0.7, 0.95, 1.3, 2.5),
-    "tables": (8, 14, 24),
-    "ranks": (4, 8, 16),
-    "skew": (0.5, 1.5, 2.5),
-}
-ABLATIONS: dict[str, Callable[[], Any]] = {
-    "all of it": contextlib.nullcontext,
-    "the first plan only": lambda: patch.object(
-        Stage, "_run_round", lambda *given: given[-1].count(1e9)
-    ),
-    "no option placed": lambda: patch.object(CpSatBound, "_place_more", lambda *_: False),
-    "no branch and bound": lambda: patch.object(Bounder, "_branch", lambda *given: given[3]),
-    "no exhaustive search": lambda: patch.object(
-        Exhaustive, "run", lambda self, *_: setattr(self, "can_gain", False)
-    ),
-    "no annealing": lambda: patch.object(Annealer, "free_tables", lambda *_: 0),
-    "no assignments": lambda: patch.object(Assigner, "_add", lambda *_: None),
-    "no local search": lambda: patch.object(
-        LocalSearch,
-        "improve",
-        lambda self, packing, _enough, stop, *_: self.offer(packing, stop),
-    ),
-}
+STOCK_SECONDS = 300
+STOCK_UP_TO = 2500
+"""Tables times ranks. Stock's enumeration grows with that, and no time limit covers it."""
+TIE = 1.01
 
 
-def draw_factors(seed: int) -> Row:
-    rng = random.Random(seed)
-    return {name: rng.choice(levels) for name, levels in FACTORS.items()}
+def _with_only(problem: Problem, plan: Plan) -> Problem:
+    pairs = zip(problem.tables, plan, strict=True)
+    chosen = tuple(replace(table, options=(table.options[at.option],)) for table, at in pairs)
+    return replace(problem, tables=chosen)
 
 
-def _solve(problem: Problem, starts: tuple[Plan, ...] = ()) -> Row:
-    search = start_search(len(problem.tables), len(problem.ranks), SolverOptions())
+def _under_goal(offered: Problem, priced: Problem, plan: Plan, goal: str) -> Row:
+    """`priced` also has the options of stock's `plan`."""
+    objective = Objective(goal, then=())
+    ours, stock = solve(offered, objective=objective), replace(priced, objective=objective)
+    row = {"stock": rate_plan(stock, plan).cost, "ours": ours.objective_ms}
     try:
-        return figures(check(find_plan(problem, search, starts), search))
-    except (NoPlanError, OutOfTimeError) as error:
-        return {"impossible": isinstance(error, NoPlanError)}
+        row["placed_again"] = solve(_with_only(stock, plan)).objective_ms
+    except (NoPlanError, OutOfTimeError):  # Stock's options do not fit a step's peak.
+        row["placed_again"] = None
+    return {**row, "bound": ours.lower_bound_ms}
 
 
-def _default_call(case: Case) -> Row | None:
-    """Unlike `_solve`, it minimises the critical path."""
-    request = case.request(objective=None, timeout_seconds=None)
-    try:
-        result = plan_model(request, search_for(request)).result
-    except (NoPlanError, OutOfTimeError):
-        return None
-    return {**figures(result), "goal": result.goal}
+def _run(recipe: Recipe) -> Row:
+    request = recipe.request()
+    stock, catalog = run_stock(request, STOCK_SECONDS), catalog_of(request)
+    problem, size = problem_of(request, catalog), len(recipe.case.tables) * recipe.case.ranks
+    row: Row = {"factors": recipe.factors, "size": size, "seconds": stock.seconds}
+    priced = check_plan(catalog, problem, stock.plan) if stock.plan else None
+    if not (priced and priced.plan):
+        return row
+    goals = {goal: _under_goal(problem, priced.problem, priced.plan, goal) for goal in GOALS}
+    return {**row, "faults": priced.faults, "goals": goals}
 
 
-def instance(seed: int, ablate: bool = False) -> Row:
-    case = generate(seed, **draw_factors(seed))
-    request = case.request()
-    catalog = catalog_of(request)
-    problem = problem_of(request, catalog)
-    untied = first_goal_only(problem)
-    stock = run_stock(request, STOCK_SECONDS)
-    row = {
-        **draw_factors(seed),
-        "ours": _solve(problem),
-        "default_call": _default_call(case),
-        "stock": None,
-        "stock_stopped": stock.stopped,
-    }
-    priced = check_plan(catalog, untied, stock.plan, ()) if stock.plan else None
-    if priced and priced.plan and not priced.faults:
-        costs = PlanLoads(priced.problem, priced.plan)
-        row["stock"] = {
-            "max_rank_ms": costs.max_rank_ms(),
-            "critical_path_ms": costs.critical_path_ms(),
-        }
-        pairs = zip(priced.problem.tables, priced.plan, strict=True)
-        chosen = tuple(dataclasses.replace(t, options=(t.options[at.option],)) for t, at in pairs)
-        start = tuple(dataclasses.replace(at, option=0) for at in priced.plan)
-        row["replaced_ms"] = _solve(dataclasses.replace(untied, tables=chosen), (start,))[
-            "max_rank_ms"
-        ]
-    for name, without in ABLATIONS.items() if ablate else ():
-        with without():
-            row.setdefault("ablations", {})[name] = _solve(untied)
-    return row
+def jobs(recipes: Sequence[Recipe]) -> Iterator[Job]:
+    """Stock knows no placement rules."""
+    for one in recipes:
+        if one.rules is None and len(one.case.tables) * one.case.ranks <= STOCK_UP_TO:
+            yield Job({"instance": one.name}, partial(_run, one))
 
 
-def jobs(count: int) -> Iterator[Job]:
+def _ratios(rows: Sequence[Row], goal: str, over: str) -> list[float]:
+    return [row["goals"][goal]["stock"] / row["goals"][goal][over] for row in rows]
+
+
+def _interval(ratios: Sequence[float]) -> str:
+    """Returns the geometric mean, with a 95% interval from resampling the instances."""
+    draws = np.random.default_rng(0).choice(ratios, (2000, len(ratios)))
+    low, high = np.percentile(stats.gmean(draws, axis=1), (2.5, 97.5))
+    return f"{stats.gmean(ratios):.2f} ({low:.2f} to {high:.2f})"
+
+
+def _placement_share(rows: Sequence[Row], goal: str) -> str:
+    """Returns the share of the logarithm of our gain that placing stock's options again gives."""
+    costs = [row["goals"][goal] for row in rows if not row["faults"]]
+    whole = sum(math.log(one["stock"] / one["ours"]) for one in costs)
+    part = sum(math.log(one["stock"] / min(one["placed_again"], one["stock"])) for one in costs)
+    return f"{part / whole:.0%}" if whole > math.log(TIE) else ""
+
+
+def _line(label: str, rows: Sequence[Row], goal: str) -> tuple[object, ...]:
+    gains = _ratios(rows, goal, "ours")
     return (
-        Job({"seed": seed}, partial(instance, seed, ablate=seed % 7 == 0)) for seed in range(count)
+        label,
+        len(rows),
+        _interval(_ratios(rows, goal, "bound")),
+        _interval(gains),
+        sum(gain <= TIE for gain in gains),
+        sum(bool(row["faults"]) for row in rows),
+        _placement_share(rows, goal),
     )
 
 
-def _ratios(rows: list[Row], field: str = "max_rank_ms", of: str = "ours") -> list[float]:
-    return [
-        row["stock"][field] / row[of][field] for row in rows if row["stock"] and field in row[of]
-    ]
+def _by_size(rows: Sequence[Row]) -> str:
+    lines = []
+    for size in SIZES:
+        if some := [row for row in rows if size_class(row["size"]) == size]:
+            fits = sum(not row.get("faults", True) for row in some)
+            seconds = np.median([row["seconds"] for row in some])
+            lines.append((size, f"{fits} of {len(some)}", f"{seconds:.1f}"))
+    return markdown(("tables x ranks", "stock's plans that fit", "median seconds"), lines)
 
 
-def _spread(values: list[float]) -> list[str]:
-    return (
-        [f"{x:.2f}" for x in np.percentile(values, (0, 25, 50, 75, 90, 100))]
-        if values
-        else [""] * 6
-    )
-
-
-def summary(rows: list[Row]) -> str:
-    solved = [row for row in rows if "gap" in row["ours"]]
-    gaps = [row["ours"]["gap"] for row in solved]
-    groups = {"all": solved} | {
-        f"{name} {level}": [row for row in solved if row[name] == level]
+def tables(rows: Sequence[Row]) -> dict[str, str]:
+    planned = [row for row in rows if "goals" in row]
+    groups = {
+        f"{name} {level}": [row for row in planned if row["factors"].get(name) == level]
         for name, levels in FACTORS.items()
         for level in levels
-    }
-    lines = [
-        (
-            name,
-            len(some),
-            sum(not row["stock"] for row in some),
-            *_spread(_ratios(some)),
-            _spread(_ratios(some, "critical_path_ms"))[2],
-        )
-        for name, some in groups.items()
-    ]
-    both = [row for row in solved if row["stock"]]
-    total = sum(math.log(row["stock"]["max_rank_ms"] / row["ours"]["max_rank_ms"]) for row in both)
-    placing = sum(math.log(row["stock"]["max_rank_ms"] / row["replaced_ms"]) for row in both) / (
-        total or 1
-    )
-    path = _ratios(solved, "critical_path_ms")
-    impossible = sum(row["ours"].get("impossible", False) for row in rows)
-    counts = {
-        "We proved that {} have no plan.": impossible,
-        "On {} we ran out of time.": len(rows) - len(solved) - impossible,
-        "Stock was stopped by its time limit on {}.": sum(row["stock_stopped"] for row in rows),
-        "It found a plan on {} where we did not.": sum(
-            bool(row["stock"]) and "gap" not in row["ours"] for row in rows
+    } | {"published tables": [row for row in planned if not row["factors"]]}
+    headers = "count", "stock / bound", "stock / ours", "stock is as good", "it does not fit"
+    headers += ("gain from placement",)
+    first, gains = GOALS[0], _ratios(planned, GOALS[0], "ours")
+    return {
+        "study_goals": markdown(("goal", *headers), (_line(g, planned, g) for g in GOALS)),
+        "study_factors": markdown(
+            ("instances", *headers), (_line(k, some, first) for k, some in groups.items() if some)
+        ),
+        "stock_by_size": _by_size(rows),
+        "study_headline": (
+            f"**By TorchRec's own estimate**, on {len(planned)} instances, stock's step is "
+            f"{stats.gmean(gains):.2f} times ours (geometric mean). It is as good on "
+            f"{sum(gain <= TIE for gain in gains)}.\n"
         ),
     }
-    exceptions = "".join(f" {words.format(count)}" for words, count in counts.items() if count)
-    return "\n".join(
-        [
-            f"We found a plan for {len(solved)} of the {len(rows)} instances. Our proved gap has a "
-            f"median of {np.median(gaps):.2%} and a maximum of {max(gaps):.2%}.{exceptions}\n",
-            "Stock's max_rank over ours, on instances that have a plan:\n",
-            markdown(
-                (
-                    "instances",
-                    "count",
-                    "stock finds none",
-                    "min",
-                    "25%",
-                    "median",
-                    "75%",
-                    "90%",
-                    "max",
-                    "median, critical path",
-                ),
-                lines,
-            ),
-            f"Placing stock's own options with our solver gives {placing:.0%} of the gain, and "
-            f"choosing other options gives the other {1 - placing:.0%} (of the logarithm of the "
-            "gain, summed over instances). On the critical path, our max_rank plan is over 1% "
-            "worse than stock's on "
-            f"{sum(r < 0.99 for r in path)} of {len(path)} instances, at worst "
-            f"{1 / min(path, default=1):.2f} times.\n",
-            _default_call_summary(solved),
-            _ablation_table([row["ablations"] for row in solved if "ablations" in row]),
-        ]
-    )
 
 
-def _default_call_summary(rows: list[Row]) -> str:
-    asked, rows = len(rows), [row for row in rows if row["default_call"]]
-    calls = [row["default_call"] for row in rows]
-    behind = [
-        max(row["default_call"][field] / row["stock"][field] for field in ESTIMATES) - 1
-        for row in rows
-        if row["stock"]
-    ]
-    gains = [np.median(_ratios(rows, field, "default_call") or [math.nan]) for field in ESTIMATES]
-    return (
-        f"The default call found no plan for {asked - len(calls)} instances. "
-        * (asked > len(calls))
-        + f"Stock's median is {gains[0]:.2f} times the default call's max_rank, and "
-        f"{gains[1]:.2f} times its critical path. "
-        f"Its proved gap is under 3% on {sum(call['gap'] < 0.03 for call in calls)}, and at most "
-        f"{max(call['gap'] for call in calls):.2%}. Stock is over 0.1% ahead on one of the two "
-        f"estimates on {sum(share > 0.001 for share in behind)}, and by at most "
-        f"{max([0, *behind]):.2%}.\n"
-    )
-
-
-def _ablation_table(runs: list[Row]) -> str:
-    lines = []
-    for name in ABLATIONS:
-        pairs = [
-            (one[name], one["all of it"])
-            for one in runs
-            if "gap" in one[name] and "gap" in one["all of it"]
-        ]
-        costs = [part["max_rank_ms"] / whole["max_rank_ms"] for part, whole in pairs] or [math.nan]
-        gaps = [part["gap"] for part, _ in pairs] or [math.nan]
-        lines.append(
-            (
-                name,
-                f"{len(pairs)} of {len(runs)}",
-                f"{np.mean(costs):.3f}",
-                f"{max(costs):.3f}",
-                f"{np.mean(gaps):.2%}",
+def draw(rows: Sequence[Row], path: Path) -> None:
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    designed = [row for row in rows if "goals" in row and row["factors"]]
+    for axes, (name, levels) in zip(
+        figure.subplots(1, len(FACTORS), sharey=True), FACTORS.items(), strict=True
+    ):
+        for place, level in enumerate(levels):
+            ratios = _ratios(
+                [r for r in designed if r["factors"][name] == level], GOALS[0], "bound"
             )
-        )
-    return markdown(("solver", "plans found", "mean cost", "worst cost", "mean proved gap"), lines)
-
-
-def draw(rows: list[Row], path: Path) -> None:
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
-    for axes, field in zip(figure.subplots(1, 2, sharey=True), ESTIMATES, strict=True):
-        for level, colour in zip(FACTORS["pressure"], COLOURS, strict=False):
-            if ratios := _ratios([row for row in rows if row["pressure"] == level], field):
-                axes.ecdf(ratios, color=colour, label=f"{level:g}")
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.axvline(1, color="black", linewidth=1)
-        axes.set_xlabel(f"stock / ours, on estimated {field.removesuffix('_ms')}")
-    figure.axes[0].set_ylabel("share of instances")
-    axes.legend(title="weights / usable HBM", frameon=False)
+            spread = place + np.linspace(-0.15, 0.15, len(ratios))
+            axes.scatter(spread, ratios, s=16, color=COLOURS[0])
+        axes.set_xticks(range(len(levels)), map(str, levels))
+        axes.set(xlabel=name, yscale="log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("{x:g}")
+        axes.axhline(1, color="black", linewidth=1)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("stock's max_rank / bound")
     figure.savefig(path, dpi=110)

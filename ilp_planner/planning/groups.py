@@ -9,6 +9,7 @@ from functools import partial
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.hardware import bandwidths_of
 from ilp_planner.adapter.read.inputs import one_group
+from ilp_planner.adapter.read.tables import find_tables, is_served
 from ilp_planner.adapter.synchronising import unsynchronised_optimizers
 from ilp_planner.analysis.conflict import least_weight_bytes
 from ilp_planner.analysis.what_if import Answer, roughly, what_if
@@ -42,6 +43,11 @@ def plan_groups(request: Request, grouping: Grouping, search: Search) -> Planned
         raise InvalidInputError(
             "A user's own enumerator is tied to its topology, and each group size has another. "
             "Leave the enumerator out."
+        )
+    if is_served(find_tables(request.module, request.sharders, {}).values()):
+        raise InvalidInputError(
+            "Sharding groups are for training, and this model is quantized. Plan one copy of it. "
+            "`size --inference` counts the copies."
         )
     if grouping.size is not None:
         return _in_full(_for_group(request, grouping, grouping.size), search)

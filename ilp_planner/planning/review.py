@@ -30,7 +30,7 @@ def review(request: Request, catalog: Catalog, result: PlanResult, deadline: Dea
         *(failures_in_sync(model) if request.replicas else ()),
         *doubts_of(request.profile, result.problem, kernels, model.device),
         *(_short_timeout(catalog, result, request, deadline) if deadline.cut_short else ()),
-        *gain_of_dedup(catalog, result),
+        *gain_of_dedup(catalog, result, request.profile),
         *_room_for_rows(result),
     ]
 

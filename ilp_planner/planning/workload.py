@@ -237,7 +237,7 @@ def _assumed(
         if request.profile:
             yield "evenly spread ids, for want of --distinct-share"
         if spec.index_dedup:
-            yield "no gain from --index-dedup, for want of a distinct_share"
+            yield "no memory saved by --index-dedup, for want of a distinct_share"
     yield from assumed_of_running_job(spec)
     if (spec.earlier or spec.before) and spec.previous:
         yield f"the settings of {spec.previous}"

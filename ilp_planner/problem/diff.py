@@ -1,7 +1,7 @@
 """Where each table lies in a plan of ours or a TorchRec `ShardingPlan`, and how two differ."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from itertools import accumulate
 from typing import Any
 
@@ -123,7 +123,8 @@ def _shardings_of_result(result: PlanResult) -> dict[tuple[str, str], TableShard
 
 def _sharding_of_entry(entry: Any) -> TableSharding:
     shards = list(entry.sharding_spec.shards) if entry.sharding_spec else []
-    cache = (getattr(entry.cache_params, part.name, None) for part in fields(KernelSettings)[1:-1])
+    parts = [part.name for part in fields(KernelSettings)[1:-1]]
+    cache: dict[str, Any] = {part: getattr(entry.cache_params, part, None) for part in parts}
     shards.sort(key=lambda shard: shard.shard_offsets[::-1])
     names = "max_l1_cache_size", "l2_cache_size"
     sizes = {name: getattr(entry.key_value_params, name, None) for name in names}
@@ -134,8 +135,9 @@ def _sharding_of_entry(entry: Any) -> TableSharding:
         tuple((shard.shard_sizes[0], shard.shard_sizes[1]) for shard in shards),
         tuple((shard.shard_offsets[0], shard.shard_offsets[1]) for shard in shards),
         entry.cache_params.load_factor if entry.cache_params else None,
-        settings=replace(
-            KernelSettings(entry.enforce_hbm, *cache),
+        settings=KernelSettings(
+            entry.enforce_hbm,
+            **cache,
             key_value={name: size for name, size in sizes.items() if size is not None},
         ),
     )

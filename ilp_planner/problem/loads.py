@@ -44,10 +44,11 @@ class PlanLoads:
         self._options = [(table, option) for table, option, _ in choices_of(problem, plan)]
         self._ranks = np.array([rank for placement in plan for rank in placement.ranks], dtype=int)
         self.runs = RunColumns(problem, self._options, optional_costs)
+        self._values: dict[tuple[str, bool], float] = {}
 
     def per_rank(self, per_shard: Floats) -> Floats:
         """Sums, on each rank, a load that is given for one shard of each run."""
-        loads = np.repeat(per_shard, self.runs.counts)
+        loads = per_shard.repeat(self.runs.counts)
         return np.bincount(self._ranks, loads, self._world).astype(float)
 
     def term(self, term: Term) -> float:
@@ -57,9 +58,9 @@ class PlanLoads:
             return float((term.per_shard * self.runs.counts).sum())
         if term.collectives is None:
             return float(self.per_rank(term.per_shard).max())
-        cells = np.repeat(term.collectives, self.runs.counts) * self._world + self._ranks
+        cells = term.collectives.repeat(self.runs.counts) * self._world + self._ranks
         size = (term.collectives.max(initial=0) + 1) * self._world
-        sums = np.bincount(cells, np.repeat(term.per_shard, self.runs.counts), size)
+        sums = np.bincount(cells, term.per_shard.repeat(self.runs.counts), size)
         maxima = sums.reshape(-1, self._world).max(axis=1)
         if term.adds == "rank":
             return float(maxima.sum())
@@ -68,7 +69,13 @@ class PlanLoads:
 
     def value(self, goal: Goal, optional_costs: bool = True) -> float:
         """Returns the goal's value, by default with the costs that the objective adds."""
-        runs = self.runs if optional_costs else RunColumns(self._problem, self._options, False)
+        is_bare = not optional_costs and self.runs.adds_costs
+        if (key := (goal.name, is_bare)) not in self._values:
+            runs = RunColumns(self._problem, self._options, False) if is_bare else self.runs
+            self._values[key] = self._total(goal, runs)
+        return self._values[key]
+
+    def _total(self, goal: Goal, runs: RunColumns) -> float:
         total: float = 0
         for term in goal.terms(runs):  # Python's own sum() rounds differently from 3.12 on.
             total += self.term(term)

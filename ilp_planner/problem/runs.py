@@ -44,6 +44,12 @@ class RunColumns:
         self.firsts = np.cumsum(self.lengths) - self.lengths
         self.counts = self["count"].astype(int)
 
+    @property
+    def adds_costs(self) -> bool:
+        """Whether any optional cost counts."""
+        added = self.overhead_ms, self._counts_input_dist, self._counts_prefetch, self.counts_sync
+        return any(added)
+
     def __getitem__(self, field: str) -> Floats:
         """Returns one field of `Run`, such as `hbm_bytes` or `step.output_ms`."""
         if field not in self._columns:
@@ -52,7 +58,7 @@ class RunColumns:
 
     def per_run(self, per_option: Iterable[float]) -> np.ndarray:
         """Repeats each option's value for each of its runs."""
-        return np.repeat(list(per_option), self.lengths)
+        return np.array(list(per_option)).repeat(self.lengths)
 
     @property
     def storage(self) -> list[Floats]:
@@ -81,10 +87,12 @@ class RunColumns:
 
         TorchRec prices a row shard for all of the table's ids, but it receives only its part.
         """
+        if not self._counts_input_dist:
+            return np.zeros(len(self.counts))
         problem = self.problem
         parts = {"every_rank": len(problem.ranks), "whole_hosts": problem.ranks_per_host}
         divisors = self.per_run(parts.get(option.layout, 1) for _, option in self._options)
-        return self["input_dist_ms"] / divisors * self._counts_input_dist
+        return self["input_dist_ms"] / divisors
 
     @cached_property
     def sync_ms(self) -> Floats:

@@ -153,20 +153,28 @@ def test_a_table_list_says_frozen(tmp_path):
 def test_learned_weights_of_a_frozen_tables_ids_keep_their_gradient():
     configs = [bag("a"), bag("b")]
 
-    def gradient(model):
-        features, scale = features_for(configs, 0, weighted=True), torch.ones(1, requires_grad=True)
-        ids = KeyedJaggedTensor(
-            features.keys(), features.values(), features.weights() * scale, features.lengths()
-        )
-        model.weighted(ids).values().sum().backward()
+    def gradient(model, takers):
+        """The weights are made after the ids are distributed, as a feature processor's are."""
+        scale = torch.ones(1, requires_grad=True)
+
+        def weigh(_, given):
+            ids = given[0]
+            return KeyedJaggedTensor(ids.keys(), ids.values(), ids.weights() * scale, ids.lengths())
+
+        hooks = [one.register_forward_pre_hook(weigh) for one in takers]
+        model.weighted(features_for(configs, 0, weighted=True)).values().sum().backward()
+        for hook in hooks:
+            hook.remove()
         return float(scale.grad)
 
     def job(rank):
         model = Model(CPU, weighted=configs).requires_grad_(False)
-        expected, kinds = gradient(model), {"a": "table_wise", "b": "data_parallel"}
+        expected = gradient(model, [model.weighted])
+        kinds = {"a": "table_wise", "b": "data_parallel"}
         batches = [features_for(configs, 0, weighted=True)]
         sharded = shard_model(model, batches, seconds=0, constraints=jobs.constraints_for(kinds))
-        assert gradient(sharded.module) == pytest.approx(expected)
+        lookups = compat.lookups_of(sharded.module.weighted)
+        assert gradient(sharded.module, lookups) == pytest.approx(expected)
 
     on_ranks(1, job)
 

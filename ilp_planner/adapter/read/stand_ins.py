@@ -25,7 +25,7 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
 
 from ilp_planner.adapter import compat
 from ilp_planner.adapter.read.building import place_module
-from ilp_planner.problem.data import Problem, Table
+from ilp_planner.problem.data import BUCKETS, Problem, Table
 from ilp_planner.problem.errors import InvalidInputError
 from ilp_planner.problem.step import Demand
 
@@ -55,6 +55,11 @@ def tables_by_module(problem: Problem) -> dict[str, list[Table]]:
     return found
 
 
+def _if_virtual(table: Table) -> dict[str, Any]:
+    is_virtual = saved_demand(table).live_row_bytes
+    return compat.virtual_table_fields(table.settings.get(BUCKETS)) if is_virtual else {}
+
+
 def stand_in_collection(tables: Sequence[Table]) -> nn.Module:
     is_pooled = bool(saved_demand(tables[0]).bags)
     kind = EmbeddingBagConfig if is_pooled else EmbeddingConfig
@@ -62,8 +67,8 @@ def stand_in_collection(tables: Sequence[Table]) -> nn.Module:
         DataType.FP32 if saved_demand(t).element_bytes == 4 else DataType.FP16 for t in tables
     )
     configs = [
-        kind(table.rows, table.dim, table.name, dtype, feature_names(table, number))
-        for number, (table, dtype) in enumerate(zip(tables, dtypes, strict=True))
+        kind(one.rows, one.dim, one.name, dtype, feature_names(one, number), **_if_virtual(one))
+        for number, (one, dtype) in enumerate(zip(tables, dtypes, strict=True))
     ]
     module = (EmbeddingBagCollection if is_pooled else EmbeddingCollection)(
         configs, device=torch.device("meta")
