@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-all test-gpu lint sweep benchmarks
+.PHONY: setup demo test test-all test-gpu lint docs sweep benchmarks
 
 setup: $(READY)
 
@@ -37,6 +37,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	PATH=$(CURDIR)/$(BIN):$$PATH mkdocs build --strict
 
 sweep: $(READY)
 	$(BIN)/python -m tests.sweep

@@ -27,7 +27,7 @@ CACHED = "fused_uvm_caching"
 
 @dataclass(frozen=True)
 class DataSheet:
-    """Nominal GB/s one way, as docs/calibration.md lists them. The network is assumed."""
+    """Nominal GB/s one way, as docs/reference/devices.md lists them. The network is assumed."""
 
     system: str
     device: str

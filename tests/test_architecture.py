@@ -1,4 +1,4 @@
-"""Applies the examples in docs/architecture.md to a copy of the package, and tries them."""
+"""Applies the examples in the architecture page to a copy of the package, and tries them."""
 
 import re
 import shutil
@@ -53,7 +53,7 @@ assert {word!r} in CliRunner().invoke(app, ["plan", "--help"], env=dict(COLUMNS=
     [
         (
             "Add a placement rule",
-            4,
+            3,
             "rules=parse_flags(Setup(different_hosts=['t0,t1']), Goals()).rules",
             "1",
             "--different-hosts",
@@ -63,7 +63,7 @@ assert {word!r} in CliRunner().invoke(app, ["plan", "--help"], env=dict(COLUMNS=
 )
 @pytest.mark.slow
 def test_an_example_works_from_end_to_end(heading, most_files, change, unit, word, tmp_path):
-    page = (ROOT / "docs" / "architecture.md").read_text()
+    page = (ROOT / "docs" / "explanation" / "architecture.md").read_text()
     section = page.split(f"## {heading}\n")[1].split("\n## ")[0]
     patches = re.findall(r"```diff\n(.*?)```", section, re.DOTALL)
     assert "".join(patches).count("+++ ") == most_files

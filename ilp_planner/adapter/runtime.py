@@ -2,7 +2,7 @@
 
 The enumerator offers options that compute wrong numbers, or fail when the model is sharded. A
 function in `REFUSALS` names the options that are wrong by themselves. One in `TIES` marks what an
-option asks of the other tables. docs/formulation.md lists the rules by their numbers.
+option asks of the other tables. docs/reference/runtime-rules.md lists them by number.
 """
 
 from collections import defaultdict

@@ -156,6 +156,10 @@ def verify(
     A saved plan takes --hbm, --ddr, --ssd and --profile, and with --tables also --batch-size and
     --optimizer. The other flags supply what a log or a checkpoint lacks.
 
+    With --tables, each table keeps its sharding type, kernel and ranks, and one that came or went
+    is a fault. A calibrated profile must be given again, and a file of format 1 needs --batch-size.
+    A Budget is not checked, and a larger batch is refused where the reserve has a fixed size.
+
     Example: ilp-planner verify plan.json --hbm 24GiB
 
     Example: ilp-planner verify plan.json --tables grown.csv
@@ -270,6 +274,10 @@ def size(
     as_json: Json = False,
 ) -> None:
     """Recommend the cheapest cluster or, given --ranks, the least HBM or the largest batch.
+
+    Only the first goal is searched, and no sharding groups. A device's sizes share the work of
+    several plans and any --timeout, so a gap can be wider than from plan. "Proved" means that
+    every smaller size, or the next larger batch, has no plan among the options of plan.
 
     Example: ilp-planner size tables.csv --hbm 40GiB --batch-size 8192
 

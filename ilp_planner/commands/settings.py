@@ -22,8 +22,8 @@ def _panel(title: str) -> Callable[..., Flag]:
     return lambda words, *names: Flag(title, words, names)
 
 
-_cluster, _rule, _search, _goal = map(
-    _panel, ("Cluster", "Placement rules", "Search", "Goals and budget")
+_cluster, _tables, _rule, _search, _goal = map(
+    _panel, ("Cluster", "Tables and batches", "Placement rules", "Search", "Goals and budget")
 )
 PROFILE_HELP = f"Price real steps: a file from `calibrate`, or one of {', '.join(PRESETS)}."
 _Text = str | None
@@ -38,25 +38,30 @@ class Setup:
     hbm: Annotated[
         _Text, _cluster("Each device's memory, as 40GiB or 40GB; or one per rank, joined by +.")
     ] = None
-    device: Annotated[_Text, _cluster(f"One of {', '.join(DEVICES)}. Flags override a preset.")] = (
-        None
-    )
-    batch_size: Annotated[int | None, _cluster("Samples per rank. Default: 512.")] = None
+    device: Annotated[
+        _Text, _cluster(f"One of {', '.join(DEVICES)}. Flags override its figures.")
+    ] = None
+    batch_size: Annotated[int | None, _tables("Samples per rank. Default: 512.")] = None
     optimizer: Annotated[
         _Text,
-        _cluster("For tables that name none: sgd (default), adagrad, rowwise_adagrad, frozen, ..."),
+        _tables(
+            "Declares it for tables that name none: sgd, adagrad, rowwise_adagrad, frozen, ... "
+            "Without it, SGD is priced and nothing is declared."
+        ),
     ] = None
     dense_optimizer: Annotated[
         _Text,
-        _cluster(
+        _tables(
             "Trains a model's dense part (default: sgd) and replicated tables (default: adam)."
         ),
     ] = None
-    ranks_per_host: Annotated[int | None, _cluster("Default: min(8, ranks).")] = None
+    ranks_per_host: Annotated[
+        int | None, _cluster("Devices in a host. Default: min(8, ranks).")
+    ] = None
     reserve: Annotated[_Text, _cluster("Share of HBM kept from the tables. Default: 15%.")] = None
     ddr: Annotated[_Text, _cluster("Host memory per rank. Default: 128GiB.")] = None
     ssd: Annotated[_Text, _cluster("SSD per rank. Default: 2TiB.")] = None
-    hbm_bandwidth: Annotated[_Text, _cluster("As 2039GB/s.")] = None
+    hbm_bandwidth: Annotated[_Text, _cluster("Of a device's memory, as 2039GB/s.")] = None
     ddr_bandwidth: Annotated[_Text, _cluster("Of host memory.")] = None
     hbm_to_ddr_bandwidth: Annotated[_Text, _cluster("Between a device and its host.")] = None
     intra_host_bandwidth: Annotated[_Text, _cluster("Between the devices of a host.")] = None
@@ -73,7 +78,9 @@ class Setup:
     together: Annotated[_Texts, _rule("A,B: on one rank.")] = None
     same_host: Annotated[_Texts, _rule("A,B: on one host.")] = None
     apart: Annotated[_Texts, _rule("A,B: on no common rank.")] = None
-    max_tables_per_rank: Annotated[int | None, _rule("Replicated tables count too.")] = None
+    max_tables_per_rank: Annotated[
+        int | None, _rule("The most tables with a shard on one rank, replicas included.")
+    ] = None
     distinct_column_ranks: Annotated[
         bool, _rule("No two column shards of a table on one rank.", "--distinct-column-ranks")
     ] = False
@@ -89,16 +96,18 @@ class Setup:
     keep_checkpoints: Annotated[
         bool, _search("With --previous, keep optimizer checkpoints loadable.")
     ] = True
-    profile: Annotated[_Text, _cluster(f"{PROFILE_HELP} auto is the preset of --device.")] = None
+    profile: Annotated[
+        _Text, _cluster(f"{PROFILE_HELP} auto is the preset of --device, and none is no profile.")
+    ] = None
     distinct_share: Annotated[
         _Texts,
-        _cluster("A batch's distinct ids: 30% for all tables, or TABLE=30%."),
+        _tables("A batch's distinct ids: 30% for tables that give none, or TABLE=30%."),
     ] = None
     index_dedup: Annotated[
-        bool, _cluster("Sequence tables are sharded with use_index_dedup.", "--index-dedup")
+        bool, _tables("Sequence tables are sharded with use_index_dedup.", "--index-dedup")
     ] = False
     dtype: Annotated[
-        _Text, _cluster("For all tables: fp32, fp16 or bf16; to serve, int8 or int4.")
+        _Text, _tables("For all tables: fp32, fp16 or bf16; to serve, int8 or int4.")
     ] = None
     reserve_rank: Annotated[
         _Texts, _cluster("0=4GiB or 0,8-9=4GiB: keep this much more from the tables on some ranks.")
@@ -107,30 +116,34 @@ class Setup:
         bool | None, _search("Keep each declared optimizer's training as it is. Default: on.")
     ] = None
     keep_settings: Annotated[
-        bool, _search("With --previous, keep its settings where no flag replaces them.")
+        bool,
+        _search(
+            "With --previous, keep its cluster, batch, optimizers, traffic, reserve, goals and "
+            "rules where no flag replaces them. A calibrated profile must be given again."
+        ),
     ] = True
     pooling: Annotated[
-        _Texts, _cluster("Mean ids in a sample's feature: 20 for all tables, or TABLE=20.")
+        _Texts, _tables("Mean ids in a sample's feature: 20 for all tables, or TABLE=20.")
     ] = None
     mean_pooling: Annotated[
-        bool, _cluster("Pooled tables take the mean, and not the sum.", "--mean-pooling")
+        bool, _tables("Pooled tables take the mean, and not the sum.", "--mean-pooling")
     ] = False
     keep_constraints: Annotated[
         bool, _search("Keep each table to the sharding types and kernels that its input names.")
     ] = True
     runs_as: Annotated[
         _Texts,
-        _cluster("What a checkpoint hides: TABLE=column_wise, TABLE=fused_uvm, or one for all."),
+        _tables("What a checkpoint hides: TABLE=column_wise, TABLE=fused_uvm, or one for all."),
     ] = None
     inference: Annotated[
-        bool, _cluster("Serve the tables from one process, and train nothing.", "--inference")
+        bool, _tables("Serve the tables from one process, and train nothing.", "--inference")
     ] = False
     live_rows: Annotated[
-        _Texts, _cluster("Rows that virtual tables will hold: 500M for each, or TABLE=500M.")
+        _Texts, _tables("Rows that virtual tables will hold: 500M for each, or TABLE=500M.")
     ] = None
-    output_dtype: Annotated[_Text, _cluster("Of the lookups: fp32 (default), fp16 or bf16.")] = None
+    output_dtype: Annotated[_Text, _tables("Of the lookups: fp32 (default), fp16 or bf16.")] = None
     collectives_dtype: Annotated[
-        _Text, _cluster("Of quantized collectives: fp32 (default), fp16 or bf16.")
+        _Text, _tables("Of quantized collectives: fp32 (default), fp16 or bf16.")
     ] = None
 
 
@@ -156,8 +169,10 @@ class Goals:
     shard_overhead_ms: Annotated[float | None, _goal("Count a fixed time for each shard.")] = None
     timeout: Annotated[float | None, _goal("A deadline, in seconds. Default: none.")] = None
     gap: Annotated[str, _goal("Stop at this proved gap. Default: 0.1%.")] = "0.1%"
-    seed: Annotated[int, _goal("Default: 0.")] = 0
-    reproducible: Annotated[bool, _goal("Turn off to use every core.")] = True
+    seed: Annotated[int, _goal("Another seed may find another plan. Default: 0.")] = 0
+    reproducible: Annotated[
+        bool, _goal("Give the same plan on any machine. Off lets CP-SAT use every core.")
+    ] = True
     work: Annotated[
         float | None, _goal("How long to search, in about seconds of one core. Default: by size.")
     ] = None

@@ -1,4 +1,4 @@
-"""Nominal figures of common accelerators. docs/cli.md gives the source of each."""
+"""Nominal figures of common accelerators. docs/reference/devices.md gives the source of each."""
 
 import re
 from dataclasses import dataclass, replace

@@ -34,7 +34,7 @@ BACKWARD_UNITS = (
     "weight_byte",
     "overflow_byte",
 )
-"""docs/calibration.md says what each unit is."""
+"""docs/reference/formats.md says what each unit is."""
 
 WARP_ELEMENTS = 128
 """A warp adds up a row's gradients with 4 elements in each of 32 threads, idle or not."""

@@ -1,4 +1,4 @@
-"""Prices each shard's part in a step, by a profile. docs/calibration.md has the formulas."""
+"""Prices each shard's part in a step, by a profile, as docs/explanation/step-time.md says."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

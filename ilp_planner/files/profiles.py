@@ -1,4 +1,4 @@
-"""Reads and writes machine profiles, and finds the presets. docs/calibration.md has the schema."""
+"""Reads and writes machine profiles, and finds the presets."""
 
 import os
 from importlib import resources

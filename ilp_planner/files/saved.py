@@ -1,4 +1,4 @@
-"""Reads and writes problem.json and plan.json. docs/cli.md has their schemas."""
+"""Reads and writes problem.json and plan.json. docs/reference/formats.md has their schemas."""
 
 import dataclasses
 import re

@@ -32,12 +32,20 @@ def plan_execution(
 ) -> ModelExecutionPlan:
     """Plans with a trace of the dense model in place of the planner's storage reservation.
 
-    The planner's `timeout_seconds` covers all of it. The planner is left as it was.
+    It trades the time to recompute activations against the HBM that this frees for tables. Two
+    checkpoints do not save the sum of what each saves alone, so whole sets of submodules are
+    traced, and CP-SAT picks one. Blocks that hold tables or running statistics are left out.
+
+    The dense time is a rough estimate: the traced arithmetic, memory traffic and the gradients'
+    all-reduce, with no overlap. The planner's `timeout_seconds` covers all of it, but cannot cut a
+    trace short. The planner is left as it was.
 
     Args:
         args: The tuple of example inputs, at any batch size.
-        extra_bytes, margin: As for `TracedStorageReservation`.
-        dense_tflops: The rate of dense arithmetic, which sets the price of recomputing.
+        extra_bytes: As for `TracedStorageReservation`.
+        margin: As for `TracedStorageReservation`.
+        dense_tflops: The rate of dense arithmetic, which sets the price of recomputing. The
+            default is an A100's in fp32.
         batch_sizes: Those to try for the recommendation. By default, doublings and halvings.
         recommend: False skips the search for changes to the model and the cluster.
         options: `MemoryEstimator`'s: `dtype`, `optimizer` (the dense one), `autocast`, `inference`.

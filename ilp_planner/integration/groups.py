@@ -78,11 +78,18 @@ def plan_2d(
     """Plans each group size that divides the ranks, and returns the best, with a table of all.
 
     The planner's topology is the whole job, and its timeout covers all sizes. It is left as it was.
+    Placement rules name the ranks of a group, and the result's bound is for its own size alone.
+
+    Synchronising is priced as an all-reduce of the fullest rank's weights and optimizer state,
+    divided by `sync_every`. Replicated tables are averaged in every step. That time counts in
+    `objective_ms` and in limits, and not in `step_ms`, `max_rank_ms` or `critical_path_ms`.
 
     Args:
-        group_size: Plan only this one.
-        sync_every: The steps from one `DMPCollection.sync()` to the next.
-        use_inter_host_allreduce: As in `DMPCollection`: groups are contiguous, and not strided.
+        group_size: Plan only this one. A `plan_loader`'s saved size is kept while it has a plan.
+        sync_every: The steps from one `DMPCollection.sync()` to the next. Longer intervals change
+            how the model learns, which is not priced.
+        use_inter_host_allreduce: As in `DMPCollection`: a group is a run of neighbours. Otherwise
+            groups are strided: of 32 ranks in groups of 8, one has ranks 0, 4, ... 28.
         pg: Plan on this group's first rank, and give every rank the plan or the error.
     """
 

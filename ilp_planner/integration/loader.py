@@ -106,14 +106,20 @@ def _refuse(path: PathLike, faults: Sequence[str], advice: str = "") -> None:
 class ILPPlanLoader(compat.PlanLoader):
     """Offers a saved plan to a planner, as `plan_loader=`. A missing file offers nothing.
 
-    `ILPShardingPlanner` reuses the plan while it fits. Otherwise it makes a plan that loads the
-    saved one's checkpoints and moves the fewest bytes.
+    `ILPShardingPlanner` reuses the plan while it fits, also on other devices. It warns if a new
+    plan would be faster by over `tolerance`, or if the objective has changed. Without an objective
+    it keeps the saved goal. If the plan no longer fits, it makes one that loads the saved one's
+    checkpoints and moves the fewest bytes, unless `previous` and an objective say otherwise.
+
+    The stock planner finds a loaded plan's tables only at their saved paths. It also resets
+    `CacheParams.reserved_memory`, so that unlike shards share a cache, and then this warns.
 
     Args:
         topology: For the stock planner, which does not check the plan against the devices.
         tolerance: The share of the goal that a new plan may give up, to move fewer bytes.
         save: Has `ILPShardingPlanner` write each new plan to `path`, for the next restart. The
-            plan that it replaces is kept beside it, as `plan.replaced-1.json` and so on.
+            plan that it replaces is kept beside it, as `plan.replaced-1.json` and so on. A file
+            that has none of the model's tables is an error, and is left as it is.
     """
 
     def __init__(

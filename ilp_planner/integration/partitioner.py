@@ -30,7 +30,12 @@ _REFUSED = "This proposal was not placed:"
 class ILPPartitioner(Plugin, Partitioner):
     """Places the shards of any proposal optimally, and refuses one that would not train.
 
-    `timeout_seconds` is for each proposal. Times are taken as the proposal has them.
+    `timeout_seconds` is for each proposal, so give the stock planner one too. Times are taken as
+    the proposal has them, and `traffic` changes only buffers and a profile's prices. A lone stock
+    proposer may offer nothing that it accepts, so keep TorchRec's default ones or add ours.
+
+    Outside a stock planner it cannot see `fused_params`. Give `cache_reserved_memory` in the
+    constraint's `CacheParams` then, and use `ILPProposer` too with `cache_sets`.
     """
 
     default_objective = Objective(then=())

@@ -61,10 +61,30 @@ from ilp_planner.wording import format_list
 class ILPShardingPlanner(EmbeddingShardingPlanner):
     """Finds a sharding plan, and proves how far it can be from the best.
 
-    The positional arguments are `EmbeddingShardingPlanner`'s. A given proposer or partitioner
-    supplies a starting plan. A `timeout_seconds` adds a deadline for all of `plan()`.
+    The positional arguments are `EmbeddingShardingPlanner`'s, in the same order.
+
+    Every failure is a `PlannerError`, whose `__cause__` is a `PlanningError`. Where no plan exists,
+    `error.diagnosis` has the conflict and the fixes. Its `error_type` is `INSUFFICIENT_STORAGE` if
+    the tables exceed the whole cluster, and otherwise `STRICT_CONSTRAINTS`.
 
     Args:
+        topology: Without one, TorchRec's default hardware is assumed, with a warning.
+        enumerator: Yours is called as it is, and prices every shard. Without one, each distinct
+            shard is priced once, which is much faster. Placeholder shards, such as the 1 x 1 ones
+            of NVIDIA's DynamicEmb, are placed at their stated prices.
+        storage_reservation: For the dense model, the CUDA context and NCCL.
+        proposer: It supplies a starting plan, and options that it invents join the search.
+        partitioner: It places that starting plan.
+        performance_model: `NoopPerfModel` means the goal `max_rank`, and `NoopStorageModel`
+            `peak_hbm`. Others are refused.
+        stats: The default ones are skipped unless their logger is at INFO.
+        constraints: A key is a table's name, or its full name such as `ebc.user`, which comes
+            first. With your own `enumerator` or the plug-ins, a full name is an error. So is a key
+            that misses a table only by case or outer spaces. Other unknown keys get a warning.
+        callbacks: What they return is priced and checked again.
+        timeout_seconds: A deadline for all of `plan()`. Without one, no clock is read.
+        plan_loader: Its plan is reused if it still fits, and is otherwise the start of a new one.
+            The context hash of a loader other than `ILPPlanLoader` must match, as with stock.
         objective: What to minimise. The default is `step_time` with a profile, and otherwise
             `critical_path`.
         search: Options beyond the enumerator's.
@@ -72,6 +92,7 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         budgets: Linear constraints of your own.
         solver: The gap to prove, the work, the seed, and whether the search must repeat exactly.
         previous: A `PlanResult`, a `ShardingPlan` or a plan file, to count `moved_bytes` from.
+            A table is found at its path, or else by its name and dim where those are unique.
         keep_checkpoints: With `previous`, allow only plans that load its optimizer checkpoints.
         on_progress: Called with a `Progress` as the search goes on.
         ascend_range: Keep to what Rec SDK Torch documents. The default is to do so on `npu`.
@@ -188,7 +209,10 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
         sharders: Sequence[Any] | None = None,
         pg: dist.ProcessGroup | None = None,
     ) -> ShardingPlan:
-        """Plans on the group's first rank. Every rank gets the plan and `result`, or the error."""
+        """Plans on the group's first rank. Every rank gets the plan and `result`, or the error.
+
+        The others wait in the group's store, so planning may outlast NCCL's timeout.
+        """
         if pg is None and not dist.is_initialized():
             raise PlannerError(
                 "collective_plan needs a process group. Call torch.distributed.init_process_group "
@@ -202,7 +226,11 @@ class ILPShardingPlanner(EmbeddingShardingPlanner):
     def evaluate(
         self, plan: ShardingPlan, module: nn.Module, sharders: Sequence[Any] | None = None
     ) -> Rating:
-        """Rates any plan: its estimates, what it breaks, and its distance from our bound."""
+        """Rates any plan: its estimates, what it breaks, and its distance from our bound.
+
+        If tables have grown since, that is a fault, and the figures are of the same layout at the
+        new sizes. A plan that changes training is outside what the bound covers, and has no gap.
+        """
         with as_planner_errors():
             request = request_of(self, module, sharders)
             rating, findings = evaluate(request, plan, search_for(request), self.result)

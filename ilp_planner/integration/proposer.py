@@ -38,7 +38,9 @@ _CLOSE_ENOUGH = 1.01
 class ILPProposer(Plugin, Proposer):
     """Proposes the options of the best plan, with their ranks set for `ILPPartitioner`.
 
-    A greedy partitioner may not pack so tight a choice. It is then offered roomier ones.
+    A greedy partitioner may not pack so tight a choice. It is then offered roomier ones. It
+    keeps neither placement rules nor the towers' order. The plan fits both a step's peak and
+    TorchRec's own count, since the stock partitioner goes by that.
 
     Attributes:
         result: The `PlanResult` of the first proposal, with its bound.

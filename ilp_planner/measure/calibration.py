@@ -43,7 +43,12 @@ def calibrate(
 ) -> MachineProfile:
     """Times this cluster's collectives, lookups and whole steps. It needs no model.
 
-    Call it on every rank of an otherwise idle job. They all get the same profile.
+    Call it on every rank of an otherwise idle job. They all get the same profile. The group must be
+    the whole job, since TorchRec forms its hosts from all ranks.
+
+    It times each collective from 4 KiB up, on the whole job and within each host; FBGEMM's kernels
+    at random shapes; and whole steps of 3 to 20 small random models. A rank's tables are drawn for
+    2 GiB, or an eighth of its free memory.
 
     Args:
         seconds: About how long to measure. A few timings are taken however short this is.

@@ -24,6 +24,9 @@ def constraints_from_batches(
 ) -> dict[str, ParameterConstraints]:
     """Returns a constraint for each table, with its measured pooling factors and cache statistics.
 
+    The miss rates are for a cache of the most frequent rows, which are ranked on about the first
+    half of the batches and tested on the rest. Variable batch sizes count as declared.
+
     Args:
         batches: One rank's batches: each a `KeyedJaggedTensor`, or a container of them.
         constraints: Those to start from. They are not changed.

@@ -57,12 +57,17 @@ def measure_plan(
 
     It shards copies of the tables, so the model is left as it was, and the devices need room.
 
+    The `corrected_profile` scales lookups and collectives by their phases, and then both so that
+    this plan's step is predicted. One plan cannot correct the ratio between two collectives, and a
+    few steps do not warm a UVM cache as training does.
+
     Args:
         plan: From any planner. A `PlanResult` or a plan file needs no model and no batches: tables
             of the same shapes and random ids then stand in for them.
         model: The unsharded model. Only its tables run.
         batches: This rank's batches: each a `KeyedJaggedTensor`, or a container of them.
-        profile: What to predict by. The default is what the plan was made with.
+        profile: What to predict by. The default is what a `ShardingPlan` was made with. A
+            `PlanResult` or a plan file has only its own `step_ms`.
     """
     job = join(pg, "measure_plan")
     with torch.enable_grad():

@@ -22,6 +22,13 @@ def traffic_from_batches(
 ) -> dict[str, TableTraffic]:
     """Returns each table's traffic, for the planner's `traffic`. It reads each batch once.
 
+    The distinct share is counted in parts of a batch and in runs of up to 1,024 batches, and is
+    continued beyond those by a power law. Tests hold it within 10% from a quarter of the sample's
+    batch to 32 times it. A table takes about 250 KiB, however many batches there are.
+
+    The key is a table's name, or `path.name` where two tables of one name differ. If a batch's
+    tensors differ in their samples, the fewest count as its size, with a warning.
+
     Args:
         model: The unsharded model. It may be on the meta device.
         batches: One rank's batches, as training would draw them and of any size. Each is a

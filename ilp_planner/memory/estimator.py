@@ -67,7 +67,19 @@ def trace_batch(
 class MemoryEstimator:
     """Traces a forward and a backward pass on fake tensors. The model may be real or on `meta`.
 
-    `args` is the tuple of example inputs. Every method also takes these keywords:
+    Embedding collections are stood in for by outputs of the right shape. Values that follow from
+    the example inputs and the model's buffers are computed, from tensors of up to 256 MiB, so
+    `.item()`, masks and jagged operators work. `loss.item()` gives NaN.
+
+    `args` is the tuple of example inputs. Give real ids and lengths, with your longest histories.
+    To resize it, keyed and jagged tensors go by their samples, lengths or offsets along with the
+    tensor that they divide, and any other tensor or array if its dimension 0 is the batch. The
+    first keyed input gives the example's batch size, or else the first input does. Containers are
+    copied, and Python numbers stay as they are.
+
+    Every method also takes these keywords.
+
+    Keyword Args:
         optimizer: A name such as "adam", or what builds an optimizer from a list of parameters.
         inference: True for a forward pass alone, in eval mode and without gradients. Otherwise
             training is traced, whichever mode the model is in.

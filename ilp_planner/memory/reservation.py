@@ -73,10 +73,14 @@ class FixedReservation(compat.Reservation):
 class TracedStorageReservation(FixedReservation):
     """Reserves the dense model's traced peak at the planner's batch size, and a margin.
 
+    It works in the stock planner too. On several ranks it counts the dense gradients once more,
+    for DDP's buckets.
+
     Args:
         args: The tuple of example inputs, at any batch size.
         extra_bytes: For what lives outside the model, on every rank, or in a list or dict by rank.
         margin: The share of each device kept for the allocator and the communication library.
+            The default is a guess, and not a measurement.
         options: `MemoryEstimator`'s, such as `optimizer`, `autocast` and `checkpoint_points`.
 
     Attributes:

@@ -48,6 +48,8 @@ class Rating:
 
     Attributes:
         name: Whose plan it is, or what was changed to get it.
+        outcome: `plan`; `no_plan`, which is proved; `out_of_time`; or `unrated`, for which `faults`
+            gives the reason.
         cost, bound: The plan's value for `goal`, and the proved bound, in that goal's unit.
         gap: 1 - bound / cost.
         faults: The runtime rules, placement rules, capacities and limits that the plan breaks.

@@ -88,10 +88,21 @@ class TensorParallelStats:
 class PlanResult:
     """A plan with its proved bound. Times are estimates, not measured steps.
 
-    The first goal and its bound are `objective_ms` and `lower_bound_ms` where that goal is a
-    time, and `objective_bytes` and `lower_bound_bytes` where it is a size. The other two are None.
-    `step_ms` is the step that a profile predicts, and None without one. `job` is set by
-    `shard_model`, and has the times that it measured.
+    Attributes:
+        status: `optimal`, `within_gap`, `within_tolerance` or `budget`.
+        goal: The first goal, which the bound is for.
+        objective_ms: The plan's value for that goal, or None where the goal is a size.
+        lower_bound_ms: No valid plan in the `search_space` has a lower value.
+        objective_bytes: The value of a goal that is a size, with `lower_bound_bytes`.
+        gap: 1 - bound / cost.
+        peak_hbm_bytes: The fullest rank's shards with their buffers, without its own batch.
+        reproducible: False if the clock steered the search.
+        search_space: In words, the options that the bound covers.
+        rank_loads: For each rank, its shards, its times, and its bytes by tier.
+        phase_seconds: Where the planner's time went.
+        history: The `Progress` of the search.
+        step_ms: The step that a profile predicts, whatever the goal, or None without one.
+        job: What `shard_model` measured and chose. It is None for other plans.
     """
 
     status: Status

@@ -21,6 +21,9 @@ class _Unstated(str):
 class Objective:
     """What to minimise.
 
+    The optional costs count in `objective_ms` and in limits. `max_rank_ms` and `critical_path_ms`
+    stay TorchRec's own figures.
+
     Attributes:
         minimize: `max_rank`, `critical_path`, `step_time`, `peak_hbm` or `moved_bytes`. This is
             the goal that the bound is proved for. By default it is `step_time` with a profile.
@@ -102,9 +105,18 @@ def limits_of(objective: Objective) -> dict[Goal, float]:
 class SearchSpace:
     """Choices beyond those that TorchRec's enumerator offers.
 
+    The default options are searched first, and finer cache sizes lie around one plan, so a wider
+    search can end a little above a narrower one.
+
     Attributes:
-        cache_sizes: Choose the cache load factor of offloaded tables.
-        column_widths: Offer every legal column shard width, not one.
+        cache_sizes: Choose each offloaded table's cache load factor, from 0.01 to 0.9. A factor or
+            `cache_sets` that you set is kept. With a profile, factors that thrash are not added,
+            unless the table may not take `fused_uvm`. Without one they may be chosen, and a
+            prefetched cache goes below 0.2 only with `CacheStatistics`, the default goal or
+            `max_rank`, and no tolerance.
+        column_widths: Offer every width that divides the dim and is a multiple of 4, from
+            `min_partition` or 32 up. TorchRec underprices narrow shards, so give the `Objective`
+            `input_dist` and `shard_overhead_ms` too.
     """
 
     cache_sizes: bool = False

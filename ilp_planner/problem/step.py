@@ -33,6 +33,7 @@ class Demand:
         state_bytes, row_state_bytes: The fused `optimizer`'s state for each element and each row.
         index_dedup: The table is a sequence, and its sharder has `use_index_dedup`.
         features: How many read the table, or 0 if that is not known.
+        frozen: How much of the backward pass it is spared: `by_rate`, `table` or `collection`.
         live_row_bytes: What a live row takes in the store of a virtual table, and otherwise 0.
     """
 
@@ -118,7 +119,8 @@ class StepModel:
         collectives_overlap: Collectives run together, so a link's loads add up before the busiest
             is found. Otherwise each collective waits for its own busiest link.
         parallel_share: On the slowest kind of link, this share of the all-to-alls' time is spent
-            only by the largest of them, since the others hide behind it.
+            only by the largest of them, since the others hide behind it. It is fitted on two
+            all-to-alls of one module, and is assumed to hold for more.
     """
 
     profile: str

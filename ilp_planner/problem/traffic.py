@@ -18,13 +18,17 @@ class TableTraffic:
     """What a table's ids are like. What is left out is taken to be as TorchRec assumes.
 
     Attributes:
-        distinct_share: The distinct ids in one rank's batch, over all of its ids.
+        distinct_share: The distinct ids in one rank's batch, over all of its ids. Without it,
+            dedup saves no memory, and a profile takes ids to be spread evenly over the rows.
         row_skew: The ids of the busiest row shard, over the mean. That is taken to be the first
             shard, as it is when ids are sorted by frequency.
-        peak_ratio: The ids of the largest batch, over the mean.
+        peak_ratio: The ids of the largest batch, over the mean. Buffers are for that batch. A
+            smaller batch size varies more, by the root of the ratio of the sizes.
         batch_size: The batch that these figures are for. The default is the planner's.
         pooling_factors: Each feature's mean ids in a sample, for a table whose constraint has none.
-        distinct_shares: Pairs of another batch size and its distinct share.
+            Your own enumerator and the plug-ins go only by the constraint.
+        distinct_shares: Other batch sizes' distinct shares, as `{4096: 0.01}`. Without them, the
+            share falls as under a power law.
         row_shares: The shares of the ids that fall in equal parts of the rows, in their order.
             They take the place of `row_skew`.
         distinct_row_shares: The same for a batch's distinct ids, which are spread more evenly.

@@ -47,15 +47,19 @@ def shard_model(
     raises the same `PlanningError` on every rank.
 
     Args:
-        batches: This rank's sample batches, as a list or a data loader. It reads up to 16.
+        batches: This rank's sample batches, as a list or a data loader. It reads up to 16, which a
+            one-pass iterator then lacks. Each is a `KeyedJaggedTensor`, or holds one with all
+            features of each collection.
         sharders: The default is TorchRec's.
         folder: Rank 0 keeps `plan.json`, `profile.json` and `report.html` there, and a restart
             goes on from them.
-        previous: A plan, a plan file, another job's folder or a `torch.distributed.checkpoint`
-            folder, whose state must still load.
-        seconds: About how long to calibrate the cluster and race plans. With 0, nothing is timed.
+        previous: A plan, a plan file, or another job's folder, log or checkpoint, whose state must
+            still load.
+        seconds: About how long to calibrate the cluster and race plans. Planning comes on top.
+            With 0, nothing is timed.
         device: The default is this rank's accelerator, or the CPU under gloo.
         options: Any keyword of `ILPShardingPlanner`, which comes before what is found out here.
+            Those of rank 0 count.
     """
     job = join_job(device)
     job.on_all(lambda: _check_arguments(sharders, seconds, options))

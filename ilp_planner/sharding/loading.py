@@ -26,6 +26,10 @@ def load_checkpoint(state: dict[str, Any], folder: PathLike) -> None:
     The old rows and their optimizer state are loaded in place. New rows and new tables stay as
     they were initialised. Call it on every rank.
 
+    A warning names what was saved and has no place in the state: a removed table, or the moments
+    of a dense optimizer that has not run `init_state()`. Any other difference is an error, and so
+    is another job's checkpoint that `shard_model` was not given as `previous`.
+
     Args:
         state: As it was saved, such as `{"model": model, "optimizer": model.fused_optimizer}`.
     """

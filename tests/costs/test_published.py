@@ -1,4 +1,4 @@
-"""The presets against published timings. docs/calibration.md names the sources."""
+"""The presets against published timings. docs/reference/devices.md names the sources."""
 
 import numpy as np
 import pytest

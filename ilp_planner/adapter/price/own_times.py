@@ -18,7 +18,20 @@ PARTS = "fwd_compute_ms", "bwd_compute_ms", "fwd_comms_ms", "bwd_comms_ms", "pre
 
 @dataclass(frozen=True)
 class ShardToPrice:
-    """What the user's function is shown. docs/research.md describes each field."""
+    """What a `cost_model` is shown of one shard.
+
+    Attributes:
+        table, name: The table's full name, such as `ebc.user`, and its own.
+        rows, columns: The shard's shape. The table's is `table_rows` and `table_dim`.
+        shards: How many the option has.
+        cache_factor: The share of the shard that a caching kernel keeps in HBM, or else None.
+        ids, bags: What the shard looks up in a step, and the pooled vectors that it puts out, for
+            all batches that it serves. A sequence table has no bags.
+        element_bytes: The size of a weight.
+        batch_size: That of one rank.
+        estimates: TorchRec's `fwd_compute_ms`, `bwd_compute_ms`, `fwd_comms_ms`, `bwd_comms_ms`
+            and `prefetch_ms`.
+    """
 
     table: str
     name: str

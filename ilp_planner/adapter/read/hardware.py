@@ -49,7 +49,9 @@ def detect_topology(
 ) -> Topology:
     """Returns the group's ranks and hosts, with each device's real memory. Call it on every rank.
 
-    The hosts are those that TorchRec's runtime forms, from the launcher's environment variables.
+    The hosts and pods are those that TorchRec's runtime forms, from the variables of `torchrun` or
+    MPI. It warns if such a host spans machines. DDR is the machine's memory or the tightest cgroup
+    limit above the process, less the reserve, divided among the machine's ranks.
 
     Args:
         compute_device: `cuda`, `npu` or `cpu`. The default follows the group's backend.

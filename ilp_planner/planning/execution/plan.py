@@ -38,12 +38,16 @@ class ModelExecutionPlan:
     """A sharding plan, with the dense model's memory and time beside it. All are estimates.
 
     Attributes:
+        result: It covers the tables alone.
+        partitions: For each rank, its shards, and its bytes by tier and by purpose.
         checkpoint_points: For `apply_checkpoints`. The plan fits only if they are applied.
         memory_savings: The device bytes that sharding, offloading and checkpointing each save, on
             the rank where each saves most.
         estimated_peak_memory_mb: Of the fullest rank, in units of 2^20 bytes, without the margin.
         recommended_batch_size: The best of `batch_trials`, where each doubling must gain 5%. The
-            plan is for `batch_size`.
+            plan is for `batch_size`. It says nothing of how well the model then learns.
+        optimization_recommendations: fp16 for a named table, row-wise Adagrad, or one more host,
+            each with its gain from solving again.
         untried: The batch sizes and the changes that the timeout left no time for.
         step_ms: The tables' time and the dense model's, one after the other.
     """

@@ -1,7 +1,9 @@
 """Orders the ranks by their lookups, where no price tells them apart.
 
-On gloo, steps are measurably quicker where the hosts' first ranks have the longest backward passes.
-docs/formulation.md has the figures.
+On gloo, steps are quicker where the hosts' first ranks have the longest backward passes. On DLRM-v2
+with 2 x 4 CPU ranks, sorting within hosts was 12% quicker than the reverse order, and dealing over
+hosts 6% quicker again (means of eight and of twelve timings). The likely cause is the all-reduce's
+ring, which loads the link of one rank in each host. It has not been tried on NCCL.
 """
 
 from collections.abc import Callable
