@@ -95,7 +95,7 @@ def test_optional_columns(tmp_path):
         ("name,rows,dim\na,many,8", "line 2, column 'rows': 'many' is not a number"),
         ("name,rows,dim\n\na,-5,8", "line 3, column 'rows': '-5' must not be negative"),
         ("name,rows,dim\na,10.5,8", "'10.5' is not a whole number"),
-        ("name,rows,dim\na,1e99,8", "must be from 1 to 1,000,000,000,000"),
+        ("name,rows,dim\na,1e99,8", "must be from 1 to 4,503,599,627,370,496"),
         ("name,rows,dim\na,,8", "column 'rows': '' is empty"),
         ("name,rows,dim\na,1.000,8", "'1.000' could be 1 or 1000"),
         ("name\trows\tdim\tpooling\na\t9\t8\t1,234", "'1,234' could be 1.234 or 1234"),

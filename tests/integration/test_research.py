@@ -18,7 +18,8 @@ def result_of(model=None, **arguments):
 
 def test_a_function_decides_the_times_and_not_the_memory():
     def prefers_rows_for_a(shard):
-        return torch.tensor(1.0 if (shard.name, shard.sharding_type) == ("a", "row_wise") else 3.0)
+        for_a = 1.0 if shard.sharding_type == "row_wise" else 9.0
+        return torch.tensor(for_a if shard.name == "a" else 3.0)
 
     own, usual = (
         result_of(cost_model=prefers_rows_for_a, objective=Objective("max_rank")),

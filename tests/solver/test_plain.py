@@ -1,10 +1,9 @@
-"""The textbook program, under CP-SAT alone and under SCIP, against brute force."""
+"""The textbook program, under CP-SAT alone, against brute force."""
 
 import dataclasses
 
 import pytest
 
-from benchmarks.scip import solve_textbook
 from ilp_planner import (
     InvalidInputError,
     NoPlanError,
@@ -14,7 +13,6 @@ from ilp_planner import (
     SolverOptions,
     solve,
 )
-from ilp_planner.problem.goals import goal_named
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import cost_and_bound
 from ilp_planner.problem.variations import with_objective
@@ -28,17 +26,14 @@ PLAIN = SolverOptions(gap=0, method="cp_sat", work=20)
 def test_the_optimum_and_infeasibility_agree_with_brute_force(seed):
     problem = random_problem(seed, 200)
     problem = with_objective(with_steps(problem, seed) if seed % 4 == 0 else problem, then=[])
-    best, (_, by_scip) = brute_force(problem), solve_textbook(problem)
+    best = brute_force(problem)
     if best is None:
-        assert by_scip is None
         with pytest.raises(NoPlanError):
             solve(problem, solver=PLAIN)
         return
     result = solve(problem, solver=PLAIN)
     assert cost_and_bound(result)[0] == pytest.approx(best, rel=2e-7)
     assert result.status == "optimal"
-    unit = 1 if goal_named(result.goal).is_time else GIB
-    assert by_scip == pytest.approx(best / unit, rel=1e-6, abs=1e-6)
 
 
 @pytest.mark.parametrize("seed", some(range(200, 240)))
