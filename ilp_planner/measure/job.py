@@ -1,5 +1,6 @@
 """The ranks that take timings together, and the one way in which anything is timed on them."""
 
+import gc
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -82,6 +83,13 @@ class Job:
     def gather(self, value: T) -> list[T]:
         """Returns each rank's value, on every rank."""
         return _gather(value, self.pg)
+
+    def free_memory(self) -> None:
+        """Frees discarded sharded modules, which have cycles of references."""
+        gc.collect()
+        gc.collect()  # Replicas become garbage only once the first pass has freed DDP's reducer.
+        if self.accelerators:
+            torch.get_device_module(self.device).empty_cache()
 
     def time_alone(self, work: Callable[[], T]) -> tuple[T, float]:
         """Returns the work's value and its milliseconds, from an idle device to an idle device."""

@@ -1,6 +1,5 @@
 """Times whole steps of small models, each under several plans."""
 
-import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -39,8 +38,9 @@ def time_trials(
         trials = []
         for draft in drafts:
             if may_stop and job.most(time.monotonic() - start) > seconds:
+                job.free_memory()
                 return models
             trials.append(_time(job, draft, rng))
         models.append(trials)
-        gc.collect()  # Python cannot tell how much of a device an unreachable module holds.
+        job.free_memory()  # Python cannot tell how much of a device an unreachable module holds.
     return models

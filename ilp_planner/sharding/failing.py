@@ -4,7 +4,6 @@ The other ranks may be waiting for the failed one in a collective. NCCL's wait e
 is aborted, which a thread does once the failure shows in the store. Gloo's ends by a timeout.
 """
 
-import gc
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -42,15 +41,9 @@ class Disposable:
             order = compat.store_of(self.lasting.pg).add(self.failures_key, 1)
             reason = one_line((str(error).strip().splitlines() or [""])[0])
             failure = order, f"it failed on rank {self.job.rank}: {type(error).__name__}: {reason}"
-        _free_memory(self.job)
+        self.job.free_memory()
         failures = list(filter(None, self.lasting.gather(failure)))
         return min(failures)[1] if failures else value
-
-
-def _free_memory(job: Job) -> None:
-    gc.collect()  # Sharded modules have cycles of references.
-    if job.accelerators:
-        torch.get_device_module(job.device).empty_cache()
 
 
 @contextmanager

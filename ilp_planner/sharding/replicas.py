@@ -4,6 +4,7 @@ TorchRec keeps a kernel's replicas in one flat parameter, inside a `DistributedD
 own, and leaves them to the dense optimizer.
 """
 
+import weakref
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
@@ -58,7 +59,9 @@ class ReplicaBlock(FusedOptimizer):
         weights: Mapping[str, nn.Parameter],
         declared: ReplicaOptimizer,
     ) -> None:
-        self._wrapper, self._flat, self._span = wrapper, flat, span
+        # The hook makes `flat` own this block, and DDP's C++ reducer owns `flat`. Python cannot
+        # collect a cycle through that, so strong references would keep a raced plan's replicas.
+        self._wrapper, self._span = weakref.proxy(wrapper), span
         self._weights = flat.data[span].view(-1, next(iter(weights.values())).shape[1])
         self._inner = declared.kind and _with_state(declared, self._weights)
         state: dict[Any, Any] = {}
@@ -78,15 +81,15 @@ class ReplicaBlock(FusedOptimizer):
                 state = {"momentum1": state["sum"].squeeze(1)} if "sum" in state else {}
             yield from ((key, one[rows] if one.dim() else one) for key, one in state.items())
 
-    def _update_after_averaging(self, _: torch.Tensor) -> None:
+    def _update_after_averaging(self, flat: torch.Tensor) -> None:
         """DDP averages in a callback, and one that is queued from a callback runs after it."""
         if self._wrapper.require_backward_grad_sync:
-            compat.after_backward(lambda: compat.after_backward(self._update))
+            compat.after_backward(lambda: compat.after_backward(lambda: self._update(flat)))
 
     @torch.no_grad()
-    def _update(self) -> None:
-        assert self._flat.grad is not None
-        gradient = self._flat.grad[self._span].view_as(self._weights)
+    def _update(self, flat: torch.Tensor) -> None:
+        assert flat.grad is not None
+        gradient = flat.grad[self._span].view_as(self._weights)
         if self._inner:
             if not comm_ops.get_gradient_division():  # Fused kernels then get the ranks' sum.
                 gradient *= self._wrapper.process_group.size()

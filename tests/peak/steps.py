@@ -49,6 +49,7 @@ def peak_meter(device):
             yield storages.take_peak
         return
     gc.collect()
+    gc.collect()  # The replicas of the case before go only once their DDP has gone.
     before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
 
     def take_peak():

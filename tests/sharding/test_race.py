@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.types import ShardedModule
 
 from ilp_planner import load_plan, load_profile, shard_model
+from ilp_planner.adapter import compat
 from ilp_planner.costs.devices import device_called
 from ilp_planner.measure.calibration import cluster_of
 from ilp_planner.measure.steps import ShardedStep
@@ -61,6 +63,23 @@ def test_a_first_start_calibrates_and_races_and_leaves_no_trace(tmp_path, short_
     assert load_profile(tmp_path / "profile.json").measured_on["cluster"] == "1 host of 2 ranks"
     assert record.race[0].measured_ms > 0 and record.dense_memory.startswith("traced")
     assert f"{record.race[0].measured_ms:.4g} ms" in (tmp_path / "report.html").read_text()
+
+
+def test_a_raced_plan_leaves_none_of_its_replicas_in_memory(monkeypatch, short_laps):
+    run, raced = ShardedStep.run, []
+
+    def noting_replicas(self, inputs):
+        kernels = compat.dense_kernels(self.modules["ebc"])
+        raced.extend(StorageWeakRef(flat.untyped_storage()) for _, flat, _ in kernels)
+        run(self, inputs)
+
+    def job(rank):
+        gc.disable()
+        SETTING.sharded({"a": "data_parallel"}, **RACING)
+        return {one.expired() for one in raced}
+
+    monkeypatch.setattr(ShardedStep, "run", noting_replicas)
+    assert on_ranks(1, job) == [{True}]
 
 
 def test_it_calibrates_again_only_on_another_cluster(tmp_path, monkeypatch):
