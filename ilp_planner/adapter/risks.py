@@ -18,6 +18,7 @@ from torchrec.quant.embedding_modules import MODULE_ATTR_QUANT_STATE_DICT_SPLIT_
 from ilp_planner.adapter import compat, runtime
 from ilp_planner.adapter.read.kernels import kernel_arguments
 from ilp_planner.adapter.read.model import Model, ModelTable
+from ilp_planner.adapter.read.optimizers import needs_fp32_weights
 from ilp_planner.adapter.read.tables import TableKey
 from ilp_planner.adapter.read.virtual import missing_settings
 from ilp_planner.adapter.training import change_of_training
@@ -171,6 +172,18 @@ def _odd_dim(table: ModelTable, option: Option, device: str) -> str | None:
     return None
 
 
+def _adam_on_half_weights(table: ModelTable, option: Option, device: str) -> str | None:
+    optimizer, is_fused = table.optimizer, option.kernel.startswith("fused")
+    is_exposed = device == "cuda" and is_fused and table.facts.data_type == "FP16"
+    if is_exposed and needs_fp32_weights(optimizer.name, optimizer.has_row_counters):
+        return (
+            "FBGEMM's fused Adam fails on FP16 weights, so this plan cannot run as it is. Store "
+            "the weights in FP32, use partial row-wise Adam, or give the sharder an "
+            "extra_optimizer_config with use_rowwise_bias_correction"
+        )
+    return None
+
+
 def _missing_optimizer(table: ModelTable, option: Option, device: str) -> str | None:
     if option.kernel == "dense" and not table.optimizer.runs_on(device):
         return (
@@ -251,6 +264,7 @@ FAILURES = (
 RISKS = (
     *FAILURES,
     _odd_dim,
+    _adam_on_half_weights,
     _missing_optimizer,
     _untrained_replica,
     _too_wide_to_keep_whole,

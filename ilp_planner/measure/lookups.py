@@ -10,7 +10,7 @@ import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
-from ilp_planner.adapter.read.optimizers import state_bytes_of
+from ilp_planner.adapter.read.optimizers import needs_fp32_weights, state_bytes_of
 from ilp_planner.costs.caches import NO_MISSES, cache_misses
 from ilp_planner.costs.fitting import LookupTiming
 from ilp_planner.costs.lookups import lookup_work
@@ -69,7 +69,7 @@ def _draw(
     optimizer = rng.choice(_OPTIMIZERS[: 3 if device == "cpu" else 4])
     if kernel == "dense":
         optimizer, pooling = _OPTIMIZERS[0], pooling or (device == "cpu")  # See rule R7.
-    elif rng.random() < TUNING.half_chance:
+    elif rng.random() < TUNING.half_chance and not needs_fp32_weights(optimizer):
         element_bytes = 2
     ids = elements * log_uniform(rng, 0.05, 1) / tables / max(columns, 32)
     batch_size, state = max(1, round(ids / (pooling or 1))), state_bytes_of(optimizer)

@@ -2,6 +2,7 @@
 
 import pytest
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import UserEnabledConfigDefinition
 from torchrec import DataType
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import CacheAlgorithm, CacheParams
@@ -54,6 +55,15 @@ def test_adam_on_cpu_is_named():
     with pytest.warns(PlanningWarning) as caught:
         plan_of(model, on_cpu, None, adam)
     assert any("on cpu do not have the optimizer ADAM" in str(one.message) for one in caught)
+
+
+def test_fused_adam_on_fp16_weights_gets_a_warning_unless_it_counts_rows():
+    model, whole = Model(ebc=[bag("a", data_type=DataType.FP16)]), {"a": only("table_wise")}
+    adam = {"optimizer": EmbOptimType.ADAM}
+    with pytest.warns(PlanningWarning, match=r"ebc\.a: FBGEMM's fused Adam fails on FP16"):
+        plan_of(model, None, whole, adam)
+    counting = UserEnabledConfigDefinition(use_rowwise_bias_correction=True)
+    plan_of(model, None, whole, {**adam, "extra_optimizer_config": counting})
 
 
 def test_managed_collision_on_cpu_gets_the_reason():

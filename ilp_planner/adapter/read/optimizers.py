@@ -57,6 +57,7 @@ class OptimizerState:
     supported: bool
     always_offloaded: bool
     enforce_hbm: bool
+    has_row_counters: bool
 
     def runs_on(self, device: str) -> bool:
         """Whether the device's fused kernel has this optimizer."""
@@ -106,12 +107,22 @@ def optimizer_state(table: TableFacts) -> OptimizerState:
         declared="optimizer" in params or "learning_rate" in params,
         always_offloaded=bool(params.get("uvm_non_rowwise_momentum")),
         enforce_hbm=bool(params.get("enforce_hbm") if enforce is None else enforce),
+        has_row_counters=bool(_row_counters(name, params)),
     )
 
 
 def state_bytes_of(name: str) -> tuple[int, int]:
     """Returns an optimizer's state for each element and for each row, at its default settings."""
     return 4 * _MOMENTS[name].count(_ELEMENT), 4 * _MOMENTS[name].count(_ROW)
+
+
+def needs_fp32_weights(name: str, has_row_counters: bool = False) -> bool:
+    """Whether FBGEMM's backward pass fails on other weights.
+
+    Adam's kernel takes row counters in fp32. If there are none, it is passed an empty tensor of the
+    weights' type.
+    """
+    return name == "ADAM" and not has_row_counters
 
 
 def _row_counters(name: str, params: dict[str, Any]) -> int:
