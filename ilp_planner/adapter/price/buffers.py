@@ -4,7 +4,7 @@ A step has several phases, and each holds some copies of the rank's own embeddin
 shards' outputs. A table counts with the largest of its phases, so the sum over tables is never
 below the real peak. What a rank holds even with no shard of the table is its `OwnBatch`, and a
 shard adds the rest. The counts of copies follow TorchRec's `comm_ops.py`, and tests hold them
-against real steps. Those of CUDA's sort and of a cache's prefetch have not been measured.
+against real steps. Those of a cache's prefetch have not been measured.
 """
 
 import math
@@ -132,7 +132,9 @@ class TableStep:
         copies = _BATCHES + table.cache.is_prefetched + max(2, exchange.column_shards)
         each = copies * exchange.id_bytes + 2 * _INDEX_BYTES * (not table.facts.pooled)
         each += _SORT_BYTES * table.demand.index_dedup
-        bags = exchange.samples * _BAG_BYTES * exchange.column_shards
+        # Bags that were repeated for their samples are sorted, to add up their gradients.
+        repeats = table.facts.pooled and table.facts.variable_batches
+        bags = exchange.samples * (_BAG_BYTES + _SORT_BYTES * repeats) * exchange.column_shards
         kept = 2 * self._sizes[0]
         seen = kept + exchange.id_bytes * self._own_ids
         return OwnBatch(each * self._own_ids + bags, kept + self._elsewhere, seen)
