@@ -27,7 +27,7 @@ from tests.support import jobs
 from tests.support.gloo import CPU, copy_weights, features_for
 from tests.support.models import META, bag, sharders
 from tests.support.virtual import virtual
-from tests.sweep import step
+from tests.sweep import models, step
 from tests.sweep.cases import AXES, CLUSTERS, Case, drawn
 from tests.sweep.run import FAILS, MATCHES, plan_case
 
@@ -119,6 +119,17 @@ def check_shard_model(seconds):
     say("shard_model learns as the unsharded model does, across a restart")
 
 
+def check_feature_processors():
+    """Their weights are on the CPU, as those of a pretrained model may be."""
+    case = Case("processed")
+    model = models.build(case, META)
+    given = {k: v.clone() for k, v in model.state_dict().items() if "position_weights" in k}
+    batches = [models.batch(case, dist.get_rank())]
+    kept = shard_model(model, batches, [models.sharder(case)], seconds=0).state_dict()
+    assert given and all(kept[key].cpu().equal(value) for key, value in given.items())
+    say("shard_model keeps the weights of feature processors")
+
+
 def check_virtual_tables(device):
     """A virtual table beside a plain one learns, in no more HBM than is planned for it."""
     try:
@@ -164,6 +175,7 @@ def main():
     failures = check_memory(device, args.cases) + check_training(device, args.cases)
     failures += check_calibration(device, args.seconds)
     check_shard_model(args.seconds)
+    check_feature_processors()
     check_virtual_tables(device)
     say(f"{failures} checks failed." if failures else f"All checks hold on {args.device}.")
     dist.barrier()

@@ -637,6 +637,11 @@ def has_feature_processors(module: Any) -> bool:
     return hasattr(module, "_feature_processors")
 
 
+def feature_processors(model: Any) -> list[Any]:
+    """Returns the module that holds the processors, for each of the model's collections."""
+    return [one._feature_processors for one in model.modules() if has_feature_processors(one)]
+
+
 def collision_modules(module: Any) -> Mapping[str, Any]:
     """Returns each table's managed collision module, if this is a collection that has them."""
     collection = getattr(module, "_managed_collision_collection", None)

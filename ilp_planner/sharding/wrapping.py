@@ -87,6 +87,7 @@ def wrap(
     placed = ShardingPlan({path: on_devices_of(job, part) for path, part in plan.plan.items()})
     attach_profile(placed, attached_profile(plan))
     attach_inherited(placed, additions.inherited)
+    _keep_processors(job, model)
     env = ShardingEnv.from_process_group(job.pg)
     wrapped = DistributedModelParallel(
         model, env, job.device, placed, list(sharders), init_data_parallel=False
@@ -100,6 +101,13 @@ def wrap(
             )
     wrapped.init_data_parallel()
     return wrapped
+
+
+def _keep_processors(job: Job, model: nn.Module) -> None:
+    """TorchRec resets the weights of a feature processor that it has to move to the device."""
+    for processors in compat.feature_processors(model):
+        if not any(weight.is_meta for weight in processors.parameters()):
+            processors.to(job.device)
 
 
 def _keep_weights(job: Job, collection: Any, weights: Mapping[str, torch.Tensor]) -> None:
