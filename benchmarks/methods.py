@@ -16,12 +16,15 @@ from ilp_planner.problem.data import Plan
 from ilp_planner.problem.goals import goal_named
 from ilp_planner.problem.rules.resolve import resolve_rules
 from ilp_planner.solver.greedy import Greedy
+from ilp_planner.solver.plain.cp_sat import MOST_BINARIES
+from ilp_planner.solver.plain.model import binaries_of
 
 OURS, PLAIN, GREEDY, SCIP = "ours", "plain model", "greedy", "SCIP"
 SIZES = {"up to 100": 100, "up to 300": 300, "up to 1,000": 1000, "up to 10,000": 10**4}
 SIZES["more"] = 10**9
 """Classes of tables times ranks."""
 PROVED = 0.001
+ABOVE_BEST = "above the best known: median / worst"
 
 
 def _solved(options: SolverOptions, seconds: float | None, name: str) -> Row:
@@ -32,6 +35,8 @@ def _solved(options: SolverOptions, seconds: float | None, name: str) -> Row:
     except OutOfTimeError:
         row = {"outcome": "no plan"}
     except InvalidInputError:
+        if binaries_of(problem) <= MOST_BINARIES:
+            raise
         row = {"outcome": "too large"}
     size = len(problem.tables) * len(problem.ranks)
     return {**row, "seconds": time.perf_counter() - start, "size": size}
@@ -52,10 +57,11 @@ def _by_scip(seconds: float, name: str) -> Row:
 
 
 def jobs(names: Sequence[str], seconds: float) -> Iterator[Job]:
-    """`seconds` is what the plain model gets. SCIP gets half, and ours its default work."""
+    """The plain model gets `seconds`, and all of CP-SAT's searches. SCIP gets half as long."""
+    portfolio = SolverOptions(method="cp_sat", work=10 * seconds, reproducible=False)
     planners = {
         OURS: partial(_solved, SolverOptions(), None),
-        PLAIN: partial(_solved, SolverOptions(method="cp_sat", work=10 * seconds), seconds),
+        PLAIN: partial(_solved, portfolio, seconds),
         GREEDY: partial(contest.attempt, greedy),
         SCIP: partial(_by_scip, seconds / 2),
     }
@@ -80,6 +86,10 @@ def size_class(size: int) -> str:
     return next(name for name, most in SIZES.items() if size <= most)
 
 
+def spread(shares: Sequence[float]) -> str:
+    return f"{np.median(shares):.1%} / {max(shares):.1%}" if shares else ""
+
+
 def without_scip(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row["planner"] != SCIP]
 
@@ -99,12 +109,12 @@ def _by_size(rows: Sequence[Row]) -> str:
                     f"{len(found)} of {len(own)}",
                     sum(row.get("outcome") == "too large" for row in own),
                     sum(1 - row["bound"] / row["cost"] <= PROVED for row in found),
-                    f"{np.median(over):.1%} / {max(over):.1%}" if found else "",
+                    spread(over),
                     f"{np.median([row['seconds'] for row in found]):.1f}" if found else "",
                 )
             )
     headers = "tables x ranks", "method", "plans", "refused", "proved within 0.1%"
-    return markdown((*headers, "above the best known: median / worst", "median seconds"), lines)
+    return markdown((*headers, ABOVE_BEST, "median seconds"), lines)
 
 
 def tables(rows: Sequence[Row]) -> dict[str, str]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import json
+import math
 import multiprocessing
 import os
 import platform
@@ -26,11 +27,15 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Job:
-    """`key` names it, and is part of its row. It is ended after `hard_limit` seconds."""
+    """`key` names it, and is part of its row. It is ended after `hard_limit` seconds.
+
+    If its process dies, its row is `if_it_dies`. Without one, the whole run stops.
+    """
 
     key: Row
     work: Callable[[], Row]
-    hard_limit: float = 900
+    hard_limit: float = math.inf
+    if_it_dies: Row | None = None
 
 
 @functools.cache
@@ -102,9 +107,9 @@ def run_jobs(jobs: Iterable[Job], path: Path, workers: int = 1) -> list[Row]:
                             pipe.recv() if pipe in ready else {"stopped": True, "seconds": seconds}
                         )
                     except EOFError:
-                        raise SystemExit(
-                            f"The job {job.key} failed. Run again to resume."
-                        ) from None
+                        if job.if_it_dies is None:
+                            raise SystemExit(f"{job.key} failed. Run again to resume.") from None
+                        row = job.if_it_dies
                     process.kill()
                     process.join()
                     del running[pipe]

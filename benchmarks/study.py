@@ -10,8 +10,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
-from benchmarks.instances.recipes import FACTORS, GOALS, Recipe
-from benchmarks.methods import SIZES, size_class
+from benchmarks.instances import load_records
+from benchmarks.instances.recipes import FACTORS, GOALS, Recipe, recipes
+from benchmarks.methods import ABOVE_BEST, SIZES, size_class, spread
 from benchmarks.runner import Job, Row, markdown
 from ilp_planner import NoPlanError, Objective, OutOfTimeError, Problem, rate_plan, solve
 from ilp_planner.planning.checking import check_plan
@@ -56,9 +57,9 @@ def _run(recipe: Recipe) -> Row:
     return {**row, "faults": priced.faults, "goals": goals}
 
 
-def jobs(recipes: Sequence[Recipe]) -> Iterator[Job]:
+def jobs(chosen: Sequence[Recipe]) -> Iterator[Job]:
     """Stock knows no placement rules."""
-    for one in recipes:
+    for one in chosen:
         if one.rules is None and len(one.case.tables) * one.case.ranks <= STOCK_UP_TO:
             yield Job({"instance": one.name}, partial(_run, one))
 
@@ -96,13 +97,14 @@ def _line(label: str, rows: Sequence[Row], goal: str) -> tuple[object, ...]:
 
 
 def _by_size(rows: Sequence[Row]) -> str:
-    lines = []
+    records, known, lines = load_records(), recipes(), []
     for size in SIZES:
         if some := [row for row in rows if size_class(row["size"]) == size]:
-            fits = sum(not row.get("faults", True) for row in some)
+            fit = {row["instance"]: row["goals"] for row in some if not row.get("faults", True)}
+            over = [own[known[n].goal]["stock"] / records[n].cost - 1 for n, own in fit.items()]
             seconds = np.median([row["seconds"] for row in some])
-            lines.append((size, f"{fits} of {len(some)}", f"{seconds:.1f}"))
-    return markdown(("tables x ranks", "stock's plans that fit", "median seconds"), lines)
+            lines.append((size, f"{len(fit)} of {len(some)}", spread(over), f"{seconds:.1f}"))
+    return markdown(("tables x ranks", "plans that fit", ABOVE_BEST, "median seconds"), lines)
 
 
 def tables(rows: Sequence[Row]) -> dict[str, str]:

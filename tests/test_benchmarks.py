@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 from dataclasses import replace
 
@@ -24,6 +25,11 @@ def test_a_run_resumes_and_marks_a_job_that_overruns(tmp_path):
     rows = run_jobs([again, Job({"n": 2}, threading.Event().wait, hard_limit=0.1)], path)
     assert (rows[0]["value"], rows[1]["stopped"]) == ("first", True)
     assert "torchrec" in json.loads(path.read_text())["environment"]["versions"]
+
+
+def test_a_job_whose_process_dies_loses_no_other_row(tmp_path):
+    jobs = Job({"n": 1}, lambda: os._exit(1), if_it_dies={"died": True}), Job({"n": 2}, dict)
+    assert run_jobs(jobs, tmp_path / "rows.json") == [{"n": 1, "died": True}, {"n": 2}]
 
 
 def test_workloads_are_published_generated_or_a_users_own(tmp_path):

@@ -40,8 +40,10 @@ def run(args: argparse.Namespace, names: list[str]) -> None:
     """Prints your planner's gaps beside ours, the plain model's and a greedy packer's."""
     planner, known = _planner(args.planner), load_records()
     args.output.mkdir(parents=True, exist_ok=True)
+    died = {"outcome": "error", "reason": "Its process died."}
+    attempt = partial(contest.attempt, planner)
     jobs = [
-        Job({"instance": n, "planner": YOURS}, partial(contest.attempt, planner, n), args.seconds)
+        Job({"instance": n, "planner": YOURS}, partial(attempt, n), args.seconds, died)
         for n in names
     ]
     with tempfile.TemporaryDirectory() as folder:  # Your planner may have changed, so none resumes.
@@ -50,7 +52,8 @@ def run(args: argparse.Namespace, names: list[str]) -> None:
     records = {name: known[name] for name in names}
     saved = methods.without_scip(read_rows(RESULTS / "methods.json"))
     rows = own + [row for row in saved if row["instance"] in records]
-    print("Each cell is the gap to the best proved bound: 1 - bound / cost.\n")
+    print("Each cell is the gap to the best proved bound: 1 - bound / cost.")
+    print(f"Yours had {args.seconds:g} s. The others are saved rows, of up to about a minute.\n")
     print(contest.gaps(rows, records))
     for row in own:
         record, cost = records[row["instance"]], row.get("cost")
@@ -113,7 +116,9 @@ def main() -> None:
     own[run].add_argument("--seconds", type=float, default=60, help="for each instance (60)")
     own[run].add_argument("--workers", type=int, default=1, help="instances at a time (1)")
     own[run].add_argument("--output", type=Path, default=Path("benchmark-results"))
-    own[check].add_argument("--prove", action="store_true", help="also prove each bound again")
+    own[check].add_argument(
+        "--prove", action="store_true", help="also repeat the search behind each bound"
+    )
     own[improve].add_argument("--method", default="search", choices=("search", "cp_sat"))
     own[improve].add_argument("--gap", type=float, default=0)
     own[improve].add_argument("--seed", type=int, default=0)

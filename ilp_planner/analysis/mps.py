@@ -24,7 +24,7 @@ def export_mps(problem: Problem, path: PathLike) -> None:
         )
     program = Program(problem)
     for goal, limit in limits_of(problem.objective).items():
-        add_goal(program, goal, limit)
+        add_goal(program, goal, limit, unit=limit or 1)  # So no tolerance can hide a small limit.
     program.model.minimize(add_goal(program, goal_named(problem.objective.minimize)))
     write_atomically(path, "\n".join(_lines(program.model.export_to_proto())).encode())
 

@@ -30,7 +30,7 @@ def rate_plan(problem: Problem, placements: Iterable[Placement]) -> Rating:
         raise InvalidInputError(
             "A plan is a list with a Placement(option, ranks) for each table, which has a whole "
             f"number and a list of them, as in Placement(0, [3]): {error}."
-        ) from None
+        ) from error
     if malformed := find_malformed(problem, plan):
         raise InvalidInputError(f"The plan cannot be rated: {format_list(malformed, 5)}.")
     loads = PlanLoads(problem, plan)

@@ -7,7 +7,7 @@ from ilp_planner.costs.profile import MachineProfile
 from ilp_planner.costs.step_prices import pricer_for, with_profile
 from ilp_planner.files.profiles import ProfileLike, as_profile
 from ilp_planner.problem.data import Problem, chosen_kernels
-from ilp_planner.problem.errors import warn
+from ilp_planner.problem.errors import InvalidInputError, warn
 from ilp_planner.problem.goals import STEP_TIME
 from ilp_planner.problem.result import PlanResult, cost_and_bound, figures_of
 
@@ -24,11 +24,20 @@ def doubts_of(
     return list(pricer_for(problem, profile).doubts(device or problem.device, sorted(set(kernels))))
 
 
+def priced_by(problem: Problem, profile: MachineProfile) -> Problem:
+    if problem.conditions and (name := problem.conditions.cost_model):
+        raise InvalidInputError(
+            f"These times are from the cost model {name}, and the profile {profile.name} would "
+            "replace them. Leave the profile out, or give the planner both."
+        )
+    return with_profile(problem, profile)
+
+
 def repriced(problem: Problem, given: ProfileLike | None, kernels: Iterable[str] = ()) -> Problem:
     """Returns the problem with the profile's step prices, or as it is if there is no profile."""
     if (profile := as_profile(given)) is None:
         return problem
-    problem = with_profile(problem, profile)
+    problem = priced_by(problem, profile)
     warn(*doubts_of(profile, problem, kernels))
     return problem
 

@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from ilp_planner.analysis.diagnosis import diagnosed
-from ilp_planner.analysis.repricing import doubts_of
-from ilp_planner.costs.step_prices import with_profile
+from ilp_planner.analysis.repricing import doubts_of, priced_by
 from ilp_planner.files.profiles import ProfileLike, as_profile
 from ilp_planner.problem.budgets import Budget, with_budgets
 from ilp_planner.problem.data import Problem, chosen_kernels
@@ -13,6 +12,7 @@ from ilp_planner.problem.errors import NoPlanError, warn
 from ilp_planner.problem.goals import STEP_TIME, goal_named
 from ilp_planner.problem.result import PlanResult
 from ilp_planner.problem.settings import Objective, SolverOptions
+from ilp_planner.problem.validation import typed
 from ilp_planner.solver.progress import ProgressCallback
 from ilp_planner.solver.search import check, insist_on_plan
 from ilp_planner.solver.starting import start_search
@@ -44,8 +44,11 @@ def solve(
         NoPlanError: It is proved that there is no plan. Its `diagnosis` says why.
         OutOfTimeError: No plan was found in time.
     """
+    typed("problem", problem, Problem)
+    typed("objective", objective, Objective)
+    typed("solver", solver, SolverOptions)
     profile = as_profile(profile)
-    problem = with_profile(problem, profile) if profile else problem
+    problem = priced_by(problem, profile) if profile else problem
     if objective is None and profile is not None:
         objective = for_steps(problem.objective)
     if objective is not None:

@@ -28,6 +28,7 @@ class WorkRates:
     sat_second: float = 1.4
     sat_step: float = 1e-5  # A conflict or a branch.
     sat_second_in_all: float = 3.0  # A deterministic second, with its steps and LP iterations.
+    plain_binary: float = 3e-5  # Building the textbook program, for each of its binaries.
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """A researcher's own costs, the problem that `plan` searches, and the plain model."""
 
+import numpy as np
 import pytest
 import torch
 from torchrec.distributed.planner.types import PlannerError
 
-from ilp_planner import Objective, SearchSpace, SolverOptions, load_plan
+from ilp_planner import InvalidInputError, Objective, SearchSpace, SolverOptions, load_plan, solve
 from tests.cli.test_commands import run
 from tests.support.models import GIB, Model, bag, cluster, gib_rows, only, planner, sharders
 from tests.support.samples import TABLES
@@ -79,3 +80,22 @@ def test_the_planner_and_the_commands_take_the_plain_method(tmp_path):
     assert load_plan(tmp_path / "plan.json").gap <= 0.001
     assert "default method" in run("plan", TABLES, "--ranks", 16384, *flags).stderr
     assert "no method" in run("solve", tmp_path / "problem.json", "--method", "x").stderr
+
+
+def test_a_later_profile_does_not_replace_a_cost_models_times():
+    own = result_of(cost_model=lambda shard: np.array([2.0]))
+    assert own.max_rank_ms == 2
+    with pytest.raises(InvalidInputError, match="cost model <lambda>, and the profile h100"):
+        solve(own.problem, profile="h100")
+
+
+def test_a_cost_models_prefetching_counts_under_a_profile():
+    def step_ms(prefetch_ms):
+        return result_of(cost_model=lambda _: {"prefetch_ms": prefetch_ms}, profile="h100").step_ms
+
+    assert step_ms(1000) == pytest.approx(1000 + step_ms(0), abs=1)
+
+
+def test_an_error_in_a_cost_model_names_the_table():
+    with pytest.raises(PlannerError, match=r"raised ZeroDivisionError.* for table ebc\.a, option"):
+        result_of(cost_model=lambda shard: 1 / 0)

@@ -70,3 +70,16 @@ def test_a_large_model_is_refused_for_the_default_method():
         solve(problem, solver=PLAIN)
     with pytest.raises(InvalidInputError, match="Give search or cp_sat"):
         SolverOptions(method="cpsat")
+
+
+def test_cutting_off_plans_that_fit_only_by_rounding_uses_up_the_work():
+    problem = Problem.from_arrays([[1, 5]] * 12, [[10 * GIB + 1, GIB]] * 12, [40 * GIB] * 3)
+    with pytest.raises(OutOfTimeError, match="work ran out"):
+        solve(problem, solver=SolverOptions(method="cp_sat", work=0.02))
+
+
+def test_a_method_given_in_place_of_the_options_is_refused():
+    with pytest.raises(
+        InvalidInputError, match=r"solver must be SolverOptions\(\.\.\.\), not 'cp_"
+    ):
+        solve(Problem.from_arrays([[1]], [[1]], [1]), solver="cp_sat")

@@ -87,7 +87,7 @@ def with_own_times(base: CostModel, model: Model, time_of: ShardTime) -> CostMod
                 ranks_per_host=host,
                 estimates={part: getattr(run, part) for part in PARTS},
             )
-            runs.append(_timed(run, _checked(shard, time_of(shard)), is_one_host=ranks == host))
+            runs.append(_timed(run, _times_of(shard, time_of), is_one_host=ranks == host))
         return replace(option, runs=tuple(runs))
 
     def adjust(table: ModelTable, options: list[Option]) -> list[Option]:
@@ -96,24 +96,39 @@ def with_own_times(base: CostModel, model: Model, time_of: ShardTime) -> CostMod
     return Adjusted(base, adjust, lambda table: table.facts.key)
 
 
-def _checked(shard: ShardToPrice, given: Any) -> dict[str, Any]:
+def _times_of(shard: ShardToPrice, time_of: ShardTime) -> dict[str, Any]:
     """A single number stands for the forward lookup, and leaves nothing to the other parts."""
+    where = (
+        f"for table {shard.table}, option {shard.sharding_type}/{shard.kernel}, with shards of "
+        f"{shard.rows:,} x {shard.columns}"
+    )
+    try:
+        given = time_of(shard)
+    except Exception as error:
+        raise InvalidInputError(f"cost_model raised {error!r} {where}.") from error
     parts = given if isinstance(given, Mapping) else dict.fromkeys(PARTS, 0) | {PARTS[0]: given}
     try:
-        times = {part: math.nan if isinstance(ms, str) else float(ms) for part, ms in parts.items()}
+        times = {part: _as_number(ms) for part, ms in parts.items()}
         if set(times) <= set(PARTS) and all(0 <= ms < math.inf for ms in times.values()):
             return times
     except (TypeError, ValueError, RuntimeError, OverflowError):
         pass
     raise InvalidInputError(
-        f"cost_model returned {given!r} for table {shard.table}, option {shard.sharding_type}/"
-        f"{shard.kernel}, with shards of {shard.rows:,} x {shard.columns}. Return milliseconds "
-        f"that are finite and not negative: one number, or a dict with any of {format_list(PARTS)}."
+        f"cost_model returned {given!r} {where}. Return milliseconds that are finite and not "
+        f"negative: one number, or a dict with any of {format_list(PARTS)}."
     )
 
 
+def _as_number(ms: Any) -> float:
+    """A learned model often returns an array or a tensor of one element."""
+    return math.nan if isinstance(ms, str) else float(ms.item() if hasattr(ms, "item") else ms)
+
+
 def _timed(run: Run, times: Mapping[str, Any], is_one_host: bool) -> Run:
-    """Under a profile, they also replace that one's lookups, and its time on the slowest link."""
+    """Under a profile, they also replace that one's lookups, and its time on the slowest link.
+
+    A profile has no part for prefetching, so that is added to the forward lookup.
+    """
     step: dict[str, Any] = {}
     for way in ("fwd", "bwd"):
         if (ms := times.get(f"{way}_compute_ms")) is not None:
@@ -123,5 +138,8 @@ def _timed(run: Run, times: Mapping[str, Any], is_one_host: bool) -> Run:
                 f"{way}_within_ms": ms * is_one_host,
                 f"{way}_across_ms": ms * (not is_one_host),
             }
+    if run.step:
+        lookup_ms = step.get("fwd_lookup_ms", run.step.fwd_lookup_ms)
+        step["fwd_lookup_ms"] = lookup_ms + times.get("prefetch_ms", 0)
     miss_ms = 0.0 if "prefetch_ms" in times else run.miss_ms
     return replace(run, **times, miss_ms=miss_ms, step=run.step and replace(run.step, **step))

@@ -99,6 +99,7 @@ class PlainSolver:
             chosen = _binaries_of(program, plan)
             program.model.add(sum(chosen.values()) <= len(chosen) - 1)
         model, variables = in_steps(program.model.export_to_proto())
+        stop.count(binaries_of(self.problem) * stop.rates.plain_binary)
         model.minimize(variables[totals[goal].index])
         for index in _binaries_of(program, hint) if hint else ():
             model.add_hint(variables[index], 1)
@@ -119,6 +120,7 @@ class PlainSolver:
         for name, value in {
             "num_workers": 1 if options.reproducible else _WORKERS,
             "max_number_of_conflicts": int(stop.work_left / (2 * stop.rates.sat_step)),
+            "linearization_level": 2,  # A lone worker otherwise leaves most rows out of its LP.
             "random_seed": options.seed,
             "relative_gap_limit": self.gap,
             "max_deterministic_time": stop.work_left / stop.rates.sat_second_in_all,

@@ -154,17 +154,17 @@ def unit_of(goal: Goal) -> int:
     return 1 if goal.is_time else GIB
 
 
-def add_goal(p: Program, goal: Goal, most: float = math.inf) -> Variable:
+def add_goal(p: Program, goal: Goal, most: float = math.inf, unit: float = 0) -> Variable:
     """Returns a variable that is at least the sum of the goal's terms, and at most `most`."""
-    unit = unit_of(goal)
+    unit = unit or unit_of(goal)
     parts = [part for term in goal.terms(p.runs) for part in _term(p, term, unit, most / unit)]
-    parts += _moves(p) if goal.counts_moves else ()
+    parts += _moves(p, unit) if goal.counts_moves else ()
     total = p.model.new_num_var(0, most / unit, None)
     p.model.add(LinearExpr.sum(parts) - total <= 0)
     return total
 
 
-def _term(p: Program, term: Term, unit: int, most: float) -> Iterator[LinearExpr]:
+def _term(p: Program, term: Term, unit: float, most: float) -> Iterator[LinearExpr]:
     """Most terms are m[d], the largest load on any rank, with one d for each collective."""
     if term.adds == "plan":
         yield p.load(p.ranks, term.per_shard / unit)
@@ -187,11 +187,11 @@ def _term(p: Program, term: Term, unit: int, most: float) -> Iterator[LinearExpr
                 p.model.add(p.load([rank], term.per_shard * own) + shared - peak <= 0)
 
 
-def _moves(p: Program) -> Iterator[LinearExpr]:
+def _moves(p: Program, unit: float) -> Iterator[LinearExpr]:
     """A table's weights move, unless each shard of an option that can stay is where it was."""
     for t, table in enumerate(p.problem.tables):
         moves, staying = p.model.new_bool_var(f"moves_{t}"), table.staying_options()
         for s, rank in enumerate(table.stay.ranks if table.stay else [-1]):
             there = [p.x[t, o][s][rank] for o in staying if rank in p.x[t, o][s]]
             p.model.add(moves + LinearExpr.sum(there) >= 1)
-        yield moves * (table.move_bytes / GIB)
+        yield moves * (table.move_bytes / unit)
