@@ -89,6 +89,11 @@ def grid_fails_with_variable_batches() -> bool:
     return release() == (1, 8)
 
 
+def pipeline_keeps_outputs() -> bool:
+    """Whether a pipeline holds on to what each collective returned, until the step ends."""
+    return release() == (1, 6)
+
+
 def merges_variable_batches_on_gpus_only() -> bool:
     """Whether several kernels write their output into one tensor, which CPU kernels cannot."""
     return hasattr(GroupedPooledEmbeddingsLookup, "_create_vbe_output_and_offsets")

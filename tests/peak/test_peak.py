@@ -18,3 +18,8 @@ def test_no_rank_holds_more_than_is_planned_and_little_is_wasted(seed):
 
 def test_column_shards_on_one_rank_are_put_in_order_too():
     check(Case(("column_wise",), features=3), 1)
+
+
+def test_a_pipeline_that_keeps_the_unordered_output_is_counted():
+    """TorchRec 1.6 does, and CI runs this under that release too."""
+    check(Case(("column_wise",), dim=128, features=3, batch_size=2048, is_pipelined=True), 1)

@@ -137,6 +137,7 @@ class TableStep:
         bags = exchange.samples * (_BAG_BYTES + _SORT_BYTES * repeats) * exchange.column_shards
         kept = 2 * self._sizes[0]
         seen = kept + exchange.id_bytes * self._own_ids
+        kept += self._sizes[1] * compat.pipeline_keeps_outputs()
         return OwnBatch(each * self._own_ids + bags, kept + self._elsewhere, seen)
 
     def shard_bytes(self, option: Option, columns: int, share: float) -> int:
