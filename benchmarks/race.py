@@ -38,8 +38,16 @@ from ilp_planner.commands.launch import torchrun_job
 from ilp_planner.files.tablelist import TableSpec
 from ilp_planner.measure.job import Job as Ranks
 from ilp_planner.report.plots import COLOURS
+from ilp_planner.wording import plural
 
-STOCK, SWAP, OURS = "stock", "ILPShardingPlanner", "shard_model"
+STOCK, TRAINING = "stock", "stock, keeping training"
+SWAP, OURS = "ILPShardingPlanner", "shard_model"
+PLANNERS = {
+    SWAP: ILPShardingPlanner,
+    STOCK: EmbeddingShardingPlanner,
+    TRAINING: EmbeddingShardingPlanner,
+}
+STEP, WITH_IDS = "step_ms", "with_ids_ms"
 CPU = torch.device("cpu")
 
 
@@ -102,13 +110,20 @@ def _batch(race: Race, rng: np.random.Generator) -> KeyedJaggedTensor:
     return KeyedJaggedTensor.from_lengths_sync([f"{table.name}_0" for table in specs], *tensors)
 
 
-def _step_ms(model: Any, batches: Sequence[KeyedJaggedTensor]) -> float:
-    dist.barrier()
-    start = time.perf_counter()
+def _timed_ms(model: Any, batches: Sequence[KeyedJaggedTensor]) -> tuple[float, float]:
+    """Returns the mean time to distribute a batch's ids, and that of the step after it."""
+    bags, moments = model.module.ebc, []
+
+    def now() -> float:
+        dist.barrier()
+        return time.perf_counter() * 1000
+
     for batch in batches:
-        model(batch).sum().backward()
-    dist.barrier()
-    return (time.perf_counter() - start) * 1000 / len(batches)
+        context, start = bags.create_context(), now()
+        ids, sent = bags.input_dist(context, batch).wait().wait(), now()
+        bags.compute_and_output_dist(context, ids).wait().values().sum().backward()
+        moments.append((start, sent, now()))
+    return tuple(np.diff(moments).mean(axis=0).tolist())
 
 
 def _on_each_rank(job: Ranks, race: Race, folder: Path) -> None:
@@ -117,23 +132,27 @@ def _on_each_rank(job: Ranks, race: Race, folder: Path) -> None:
     models = {
         OURS: shard_model(_Bags(race), batches, sharders, folder=folder, seconds=race.seconds)
     }
-    row: Row = {"seconds": time.monotonic() - start}
-    for name, kind in ((SWAP, ILPShardingPlanner), (STOCK, EmbeddingShardingPlanner)):
-        model = _Bags(race)
-        given = race.topology(), race.batch_size
-        plan = kind(*given, constraints=model.constraints).collective_plan(model, sharders)
-        if name == STOCK and job.rank == 0:
+    row: Row = {"seconds": time.monotonic() - start, "ratings": {}}
+    for name, kind in PLANNERS.items():
+        model, given = _Bags(race), (race.topology(), race.batch_size)
+        constraints = model.constraints
+        if name == TRAINING:
+            types = [one for one in sharders[0].sharding_types("cpu") if one != "data_parallel"]
+            constraints = {n: replace(c, sharding_types=types) for n, c in constraints.items()}
+        plan = kind(*given, constraints=constraints).collective_plan(model, sharders)
+        if job.rank == 0:
             judge = ILPShardingPlanner(*given, constraints=model.constraints)
             rating = judge.evaluate(plan, model, sharders)
-            row |= {"faults": rating.faults, "changes_training": rating.changes_training}
+            row["ratings"][name] = {f: getattr(rating, f) for f in ("faults", "changes_training")}
         models[name] = DistributedModelParallel(model, device=CPU, plan=plan, sharders=sharders)
-    times: dict[str, list[float]] = {name: [] for name in models}
-    for name, model in [*models.items()] * (1 + race.rounds):
-        times[name].append(_step_ms(model, batches))
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in models}
+    for name, model in [*models.items()] * (1 + race.rounds):  # The first round warms up.
+        times[name].append(_timed_ms(model, batches))
     if job.rank == 0:
         result = load_plan(folder / "plan.json")
         row |= {"predicted_ms": result.step_ms, "outcome": result.job and result.job.outcome}
-        row["measured_ms"] = {name: after_warming for name, (_, *after_warming) in times.items()}
+        row[STEP] = {name: [step for _, step in some[1:]] for name, some in times.items()}
+        row[WITH_IDS] = {name: [sum(both) for both in some[1:]] for name, some in times.items()}
         (folder / "row.json").write_text(json.dumps(row))
 
 
@@ -145,61 +164,63 @@ def _run(name: str, race: Race) -> Row:
 
 def jobs(quick: bool) -> Iterator[Job]:
     for name, race in (QUICK if quick else RACES).items():
-        yield Job({"race": name}, partial(_run, name, race), hard_limit=3600)
+        yield Job({"race": name}, partial(_run, name, race))
 
 
-def _gain(row: Row, name: str) -> float:
-    return median(row["measured_ms"][STOCK]) / median(row["measured_ms"][name])
+def _gain(times: Row, name: str, over: str = STOCK) -> float:
+    return median(times[over]) / median(times[name])
 
 
-def _is_tie(row: Row, name: str) -> bool:
+def _is_tie(times: Row, name: str, over: str = STOCK) -> bool:
     """The two plans' ranges overlap."""
-    stock, ours = (row["measured_ms"][one] for one in (STOCK, name))
-    return min(stock) <= max(ours) and min(ours) <= max(stock)
+    return min(times[over]) <= max(times[name]) and min(times[name]) <= max(times[over])
+
+
+def _cells(times: Row, name: str) -> tuple[str, str]:
+    own, tie = times[name], ", a tie" if _is_tie(times, name) else ""
+    gain = "" if name == STOCK else f"{_gain(times, name):.2f}{tie}"
+    return f"{median(own):.0f} ({min(own):.0f} to {max(own):.0f})", gain
 
 
 def tables(rows: Sequence[Row]) -> dict[str, str]:
-    def cell(times: Sequence[float]) -> str:
-        return f"{median(times):.0f} ({min(times):.0f} to {max(times):.0f})"
-
-    def gain(row: Row, name: str) -> str:
-        return f"{_gain(row, name):.2f}{', a tie' if _is_tie(row, name) else ''}"
-
-    def span(name: str) -> str:
-        gains, ties = [_gain(row, name) for row in rows], sum(_is_tie(row, name) for row in rows)
-        return (
-            f"{min(gains):.2f} to {max(gains):.2f} times as fast as stock, with {ties or 'no'} tie"
-            + "s" * (ties != 1)
-        )
+    def span(name: str, over: str, what: str = STEP) -> str:
+        gains = [_gain(row[what], name, over) for row in rows]
+        ties = sum(_is_tie(row[what], name, over) for row in rows)
+        return f"{min(gains):.2f} to {max(gains):.2f} times ({plural(ties, 'tie')})"
 
     lines = [
         (
-            row["race"],
-            cell(row["measured_ms"][STOCK]) + marks(row),
-            *(one for n in (OURS, SWAP) for one in (cell(row["measured_ms"][n]), gain(row, n))),
-            f"{row['seconds']:.0f}",
+            row["race"] if name == STOCK else "",
+            name + (marks(row["ratings"][name]) if name in PLANNERS else ""),
+            *_cells(row[STEP], name),
+            *_cells(row[WITH_IDS], name),
         )
         for row in rows
+        for name in (STOCK, TRAINING, OURS, SWAP)
     ]
-    headers = "race", STOCK, f"`{OURS}`", "speed-up", f"`{SWAP}`", "speed-up"
+    changing = sum(bool(row["ratings"][STOCK]["changes_training"]) for row in rows)
+    headers = "race", "plan", "step", "speed-up over stock", "with the ids", "speed-up over stock"
     return {
-        "race": markdown((*headers, f"seconds in `{OURS}`"), lines),
+        "race": markdown(headers, lines),
         "race_headline": (
-            f"**Measured**, in {len(rows)} races of CPU ranks on shaped links, `{OURS}` ran "
-            f"{span(OURS)}. The planner swap alone ran {span(SWAP)}.\n"
+            f"**Measured**, in {len(rows)} races of CPU ranks on shaped links, `{OURS}` was "
+            f"{span(OURS, STOCK)} as fast as stock, or {span(OURS, STOCK, WITH_IDS)} if no "
+            f"pipeline hides the sending of ids. In {changing} of them, stock's plan took tables "
+            f"away from their optimizer. Against stock without that, `{OURS}` was "
+            f"{span(OURS, TRAINING)} as fast, and the planner swap {span(SWAP, TRAINING)}.\n"
         ),
     }
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
-    figure = Figure(figsize=(7.5, 0.9 + 0.55 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    for shift, name, colour in ((-0.19, STOCK, "#9aa0a6"), (0.19, OURS, COLOURS[0])):
-        times = np.array([row["measured_ms"][name] for row in rows])
+    figure = Figure(figsize=(7.5, 0.9 + 0.65 * len(rows)), layout="constrained")
+    axes, colours = figure.subplots(), {TRAINING: "#c9cdd2", STOCK: "#80868b", OURS: COLOURS[0]}
+    for place, (name, colour) in enumerate(colours.items()):
+        times = np.array([row[STEP][name] for row in rows])
         middle = np.median(times, axis=1)
         ranges = middle - times.min(axis=1), times.max(axis=1) - middle
-        places = np.arange(len(rows)) + shift
-        bars = axes.barh(places, middle, 0.36, xerr=ranges, color=colour, label=name)
+        places = np.arange(len(rows)) + 0.27 * (place - 1)
+        bars = axes.barh(places, middle, 0.25, xerr=ranges, color=colour, label=name)
         axes.bar_label(bars, fmt="%.0f", fontsize=8, padding=3)
     axes.set_yticks(range(len(rows)), [row["race"] for row in rows])
     axes.invert_yaxis()
