@@ -24,7 +24,7 @@ def what_limits(problem: Problem, plan: Plan) -> list[str]:
         times[0],
         [f"{n} {t / total:.0%}" for n, t in times[1:] if t >= total / 200],
     )
-    lines = [f"The step is limited by {name}: {ms:.3f} of {total:.3f} ms, or {ms / total:.0%}."]
+    lines = [f"The predicted step is limited by {name}, at {ms / total:.0%} of it."]
     lines += [f"The rest is {format_list(others)}."] if others else []
     if name not in _LIMITS:
         return lines

@@ -199,9 +199,7 @@ def test_every_command_takes_a_profile_and_gives_the_step(tmp_path):
     assert data_of("solve", problem, *flag)["step_ms"] == pytest.approx(best["step_ms"], rel=0.01)
     step_ms = data_of("verify", plan, *flag)["step_ms"]
     explained = data_of("explain", plan, *flag)
-    assert explained["trials"][0]["step_ms"] == step_ms and "The step is limited by" in str(
-        explained
-    )
+    assert explained["trials"][0]["step_ms"] == step_ms and "step is limited by" in str(explained)
     assert data_of("compare", plan, plan, *flag)["contenders"][0]["step_ms"] == step_ms
     stock, ours = data_of("compare", TABLES, *CLUSTER, *flag)["contenders"]
     assert stock["step_ms"] >= ours["step_ms"] == best["step_ms"]
