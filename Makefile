@@ -39,7 +39,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 docs: $(READY)
-	PATH=$(CURDIR)/$(BIN):$$PATH mkdocs build --strict
+	PATH=$(CURDIR)/$(BIN):$$PATH NO_MKDOCS_2_WARNING=1 mkdocs build --strict
 
 sweep: $(READY)
 	$(BIN)/python -m tests.sweep

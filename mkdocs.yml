@@ -13,9 +13,9 @@ markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
+hooks: [scripts/site_hooks.py]
 plugins:
   - search
-  - mkdocs-typer2
   - mkdocstrings:
       handlers:
         python:

@@ -1,8 +1,10 @@
 """What importing the package loads. `lint-imports` checks the direction of imports."""
 
 import pydoc
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import ilp_planner
 
@@ -25,3 +27,9 @@ def test_the_settings_of_the_commands_load_without_typer():
 
 def test_help_works_though_one_name_needs_a_newer_torchrec():
     assert "ILPShardingPlanner" in pydoc.render_doc(ilp_planner)
+
+
+def test_the_reference_lists_every_public_name():
+    page = (Path(__file__).parent.parent / "docs" / "reference" / "api.md").read_text()
+    listed = re.findall(r"^::: ilp_planner\.(\w+)$", page, re.MULTILINE)
+    assert sorted(listed) == sorted([*ilp_planner.__all__, "ILPPlannerProvider"])

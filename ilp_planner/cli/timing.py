@@ -19,7 +19,7 @@ Device = Annotated[str | None, typer.Option(help="cuda, npu or cpu. Default: the
 def calibrate(
     output: Annotated[str, typer.Option("--output", "-o", help="Save the profile here.")],
     logs: Annotated[
-        list[str] | None, typer.Argument(metavar="LOGS", help="With --nccl-tests, its logs.")
+        list[str] | None, typer.Argument(metavar="[LOG]...", help="With --nccl-tests, its logs.")
     ] = None,
     nccl_tests: Annotated[
         bool, typer.Option("--nccl-tests", help="Read logs, and time nothing. This needs no torch.")
