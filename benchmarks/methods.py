@@ -19,7 +19,7 @@ from ilp_planner.solver.greedy import Greedy
 from ilp_planner.solver.plain.cp_sat import MOST_BINARIES
 from ilp_planner.solver.plain.model import binaries_of
 
-OURS, PLAIN, GREEDY, SCIP = "ours", "plain model", "greedy", "SCIP"
+OURS, PLAIN, GREEDY, SCIP = "ilp-planner", "plain model", "greedy", "SCIP"
 SIZES = {"up to 100": 100, "up to 300": 300, "up to 1,000": 1000, "up to 10,000": 10**4}
 SIZES["more"] = 10**9
 """Classes of tables times ranks."""
@@ -91,7 +91,8 @@ def spread(shares: Sequence[float]) -> str:
 
 
 def without_scip(rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if row["planner"] != SCIP]
+    """Returns the other planners' rows, always in one order."""
+    return [row for planner in (OURS, PLAIN, GREEDY) for row in rows if row["planner"] == planner]
 
 
 def _by_size(rows: Sequence[Row]) -> str:
@@ -125,7 +126,6 @@ def tables(rows: Sequence[Row]) -> dict[str, str]:
     same = sum(row["cost"] * contest.TIE >= known[row["instance"]].cost for row in optima)
     return {
         "methods": _by_size(rows),
-        "totals": contest.totals(without_scip(rows), known),
         "second_opinion": (
             f"Of {len(second)} instances, SCIP proved an optimum on {len(optima)}. Our best plan "
             f"is within 0.1% of it on {same}. The records meet {len(contradictions(rows))} "

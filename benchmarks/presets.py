@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
+from statistics import median
 
 from benchmarks.runner import Job, Row, markdown
 from benchmarks.workloads import Case
@@ -54,8 +55,9 @@ def tables(rows: Sequence[Row]) -> dict[str, str]:
     return {
         "presets": markdown((*headers, "seconds to plan: ours / stock"), lines),
         "presets_headline": (
-            f"**Estimated for H100s**, on {len(gains)} published workloads, stock's step is "
-            f"{min(gains):.2f} to {max(gains):.2f} times ours. Where stock plans longest, it takes "
+            f"**Estimated for H100s**, on {len(gains)} cases from published table lists, stock's "
+            f"step is {median(gains):.2f} times ours at the median, and from {min(gains):.2f} to "
+            f"{max(gains):.2f}. Where stock plans longest, it takes "
             f"{largest['stock']['seconds']:.0f} s and we take "
             f"{largest['default']['seconds']:.0f}.\n"
         ),

@@ -38,7 +38,6 @@ from ilp_planner.commands.launch import torchrun_job
 from ilp_planner.files.tablelist import TableSpec
 from ilp_planner.measure.job import Job as Ranks
 from ilp_planner.report.plots import COLOURS
-from ilp_planner.wording import plural
 
 STOCK, TRAINING = "stock", "stock, keeping training"
 SWAP, OURS = "ILPShardingPlanner", "shard_model"
@@ -176,38 +175,44 @@ def _is_tie(times: Row, name: str, over: str = STOCK) -> bool:
     return min(times[over]) <= max(times[name]) and min(times[name]) <= max(times[over])
 
 
-def _cells(times: Row, name: str) -> tuple[str, str]:
-    own, tie = times[name], ", a tie" if _is_tie(times, name) else ""
-    gain = "" if name == STOCK else f"{_gain(times, name):.2f}{tie}"
-    return f"{median(own):.0f} ({min(own):.0f} to {max(own):.0f})", gain
+def _speed_up(times: Row, name: str, over: str) -> str:
+    tie = ", a tie" if _is_tie(times, name, over) else ""
+    return f"{_gain(times, name, over):.2f}{tie}" if name in (OURS, SWAP) else ""
 
 
 def tables(rows: Sequence[Row]) -> dict[str, str]:
-    def span(name: str, over: str, what: str = STEP) -> str:
-        gains = [_gain(row[what], name, over) for row in rows]
-        ties = sum(_is_tie(row[what], name, over) for row in rows)
-        return f"{min(gains):.2f} to {max(gains):.2f} times ({plural(ties, 'tie')})"
+    def cell(times: Sequence[float]) -> str:
+        return f"{median(times):.0f} ({min(times):.0f} to {max(times):.0f})"
+
+    def span(name: str, over: str) -> str:
+        gains = [_gain(row[STEP], name, over) for row in rows]
+        ties = sum(_is_tie(row[STEP], name, over) for row in rows)
+        return f"{min(gains):.2f} to {max(gains):.2f} times, with {ties} within the noise"
 
     lines = [
         (
             row["race"] if name == STOCK else "",
             name + (marks(row["ratings"][name]) if name in PLANNERS else ""),
-            *_cells(row[STEP], name),
-            *_cells(row[WITH_IDS], name),
+            cell(row[STEP][name]),
+            *(_speed_up(row[STEP], name, over) for over in (STOCK, TRAINING)),
+            cell(row[WITH_IDS][name]),
+            _speed_up(row[WITH_IDS], name, STOCK),
         )
         for row in rows
         for name in (STOCK, TRAINING, OURS, SWAP)
     ]
+    headers = "race", "plan", "step", "speed-up over stock", f"over {TRAINING}"
+    speeds = markdown(
+        ("Speed", "Over stock", f"Over {TRAINING}"),
+        ((f"`{name}`", span(name, STOCK), span(name, TRAINING)) for name in (OURS, SWAP)),
+    )
     changing = sum(bool(row["ratings"][STOCK]["changes_training"]) for row in rows)
-    headers = "race", "plan", "step", "speed-up over stock", "with the ids", "speed-up over stock"
     return {
-        "race": markdown(headers, lines),
+        "race": markdown((*headers, "with the ids", "over stock"), lines),
         "race_headline": (
-            f"**Measured**, in {len(rows)} races of CPU ranks on shaped links, `{OURS}` was "
-            f"{span(OURS, STOCK)} as fast as stock, or {span(OURS, STOCK, WITH_IDS)} if no "
-            f"pipeline hides the sending of ids. In {changing} of them, stock's plan took tables "
-            f"away from their optimizer. Against stock without that, `{OURS}` was "
-            f"{span(OURS, TRAINING)} as fast, and the planner swap {span(SWAP, TRAINING)}.\n"
+            f"**Measured** in {len(rows)} races of CPU ranks on slow links. In {changing} of them "
+            "stock replicated tables, which their optimizer then does not train, so it also ran "
+            f"without replicas.\n\n{speeds}"
         ),
     }
 

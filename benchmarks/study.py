@@ -124,8 +124,8 @@ def tables(rows: Sequence[Row]) -> dict[str, str]:
         ),
         "stock_by_size": _by_size(rows),
         "study_headline": (
-            f"**By TorchRec's own estimate**, on {len(planned)} instances, stock's step is "
-            f"{stats.gmean(gains):.2f} times ours (geometric mean). It is as good on "
+            f"**By TorchRec's own estimate** of the busiest rank, on {len(planned)} instances, "
+            f"stock takes {stats.gmean(gains):.2f} times as long (geometric mean), and ties on "
             f"{sum(gain <= TIE for gain in gains)}.\n"
         ),
     }

@@ -3,6 +3,7 @@
 Reading them needs no torch. Each file in `problems` is a problem file, packed with xz.
 """
 
+import hashlib
 import json
 import lzma
 import tempfile
@@ -21,12 +22,13 @@ RECORDS = Path(__file__).with_name("records.json.xz")
 
 @dataclass(frozen=True)
 class Record:
-    """The best that is known for one instance, in milliseconds of its first goal.
+    """The best that is known for one instance, in milliseconds of its `goal`.
 
     Attributes:
         proof: The `SolverOptions` with which `solve` proves `bound`.
     """
 
+    goal: str
     cost: float
     bound: float
     proof: dict[str, Any]
@@ -50,6 +52,11 @@ def save_instance(name: str, problem: Problem) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_problem(problem, path := Path(folder, "problem.json"))
         write_atomically(PROBLEMS / f"{name}.json.xz", lzma.compress(path.read_bytes()))
+
+
+def edition() -> str:
+    """Names the records as they are now, so that a published gap can say what it is to."""
+    return hashlib.sha256(lzma.decompress(RECORDS.read_bytes())).hexdigest()[:8]
 
 
 def load_records(path: Path = RECORDS) -> dict[str, Record]:

@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import instances, methods
-from benchmarks.instances import contest, load_instance, load_records
+from benchmarks.instances import contest, edition, load_instance, load_records
 from benchmarks.instances.records import TOLERANCE, faults_of, improved
-from benchmarks.runner import RESULTS, Job, read_rows, run_jobs
+from benchmarks.runner import RESULTS, Job, markdown, read_rows, run_jobs
 from ilp_planner import SolverOptions
 
 YOURS = "yours"
@@ -52,8 +52,8 @@ def run(args: argparse.Namespace, names: list[str]) -> None:
     records = {name: known[name] for name in names}
     saved = methods.without_scip(read_rows(RESULTS / "methods.json"))
     rows = own + [row for row in saved if row["instance"] in records]
-    print("Each cell is the gap to the best proved bound: 1 - bound / cost.")
-    print(f"Yours had {args.seconds:g} s. The others are saved rows, of up to about a minute.\n")
+    print(f"Each planner's cell is 1 - bound / cost, by the records of edition {edition()}.")
+    print("The other planners' rows are saved ones, from another machine.\n")
     print(contest.gaps(rows, records))
     for row in own:
         record, cost = records[row["instance"]], row.get("cost")
@@ -64,6 +64,12 @@ def run(args: argparse.Namespace, names: list[str]) -> None:
             print(f"{row['instance']}: {cost:.6g} ms is below the best {beaten}.")
     contest.draw_profile(rows, records, picture := args.output / f"{YOURS}.png")
     print(f"Your rows are in {args.output / path.name}, and the performance profile in {picture}.")
+
+
+def show(args: argparse.Namespace, names: list[str]) -> None:
+    """Lists the instances, with their goals and records."""
+    records = load_records()
+    print(markdown(contest.ABOUT, (contest.about(name, records[name]) for name in names)))
 
 
 def check(args: argparse.Namespace, names: list[str]) -> None:
@@ -105,7 +111,7 @@ def make(args: argparse.Namespace, names: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.instances", description=__doc__)
     commands, own = parser.add_subparsers(required=True), {}
-    for command in (run, check, improve, make):
+    for command in (run, show, check, improve, make):
         words = command.__doc__
         own[command] = commands.add_parser(command.__name__, help=words, description=words)
         own[command].set_defaults(command=command)
@@ -113,9 +119,11 @@ def main() -> None:
             "--only", action="append", metavar="NAME", help="such as 'dlrm_*'; may repeat"
         )
     own[run].add_argument("planner", help="FILE.py:FUNCTION, from a Problem to its placements")
-    own[run].add_argument("--seconds", type=float, default=60, help="for each instance (60)")
+    own[run].add_argument(
+        "--seconds", type=float, default=60, help="for each instance; a later plan is lost (60)"
+    )
     own[run].add_argument("--workers", type=int, default=1, help="instances at a time (1)")
-    own[run].add_argument("--output", type=Path, default=Path("benchmark-results"))
+    own[run].add_argument("--output", type=Path, default=Path("benchmark-results"), help="a folder")
     own[check].add_argument(
         "--prove", action="store_true", help="also repeat the search behind each bound"
     )

@@ -2,6 +2,7 @@
 
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from ilp_planner.report.plots import COLOURS
 Planner = Callable[[Problem], Iterable[Placement] | None]
 """Returns a `Placement` for each table, or None if it finds no plan."""
 TIE = 1.001
-_WIDEST_RATIO = 4
+ABOUT = "instance", "goal", "best known, ms", "bound"
 
 
 def attempt(planner: Planner, name: str) -> Row:
@@ -31,7 +32,7 @@ def attempt(planner: Planner, name: str) -> Row:
             return {**row, "outcome": "no plan"}
         rating = rate_plan(problem, placements)
     except Exception as error:  # One instance's failure must not lose the others' results.
-        return {"outcome": "error", "reason": f"{type(error).__name__}: {error}"}
+        return {"outcome": "error", "reason": "".join(traceback.format_exception(error))}
     if not rating.valid:
         return {**row, "outcome": "not valid", "reason": rating.faults[0]}
     return {**row, "cost": rating.cost}
@@ -44,6 +45,10 @@ def by_planner(rows: Iterable[Row]) -> dict[str, dict[str, Row]]:
     return found
 
 
+def about(name: str, record: Record) -> tuple[str, ...]:
+    return name, record.goal, f"{record.cost:.3f}", f"{record.bound:.3f}"
+
+
 def gap_cell(row: Row, record: Record) -> str:
     if "cost" in row:
         return f"{max(0, 1 - record.bound / row['cost']):.2%}"
@@ -54,10 +59,10 @@ def gaps(rows: Sequence[Row], records: Mapping[str, Record]) -> str:
     """Returns each plan's gap to the best proved bound, and then each planner's totals."""
     planners = by_planner(rows)
     lines = [
-        (name, f"{best.cost:.3f}", *(gap_cell(own[name], best) for own in planners.values()))
+        (*about(name, best), *(gap_cell(own[name], best) for own in planners.values()))
         for name, best in records.items()
     ]
-    table = markdown(("instance", "best known, ms", *planners), lines)
+    table = markdown((*ABOUT, *planners), lines)
     return f"{table}\n{totals(rows, records)}"
 
 
@@ -68,11 +73,10 @@ def totals(rows: Sequence[Row], records: Mapping[str, Record]) -> str:
         shares = [max(0, 1 - records[name].bound / cost) for name, cost in costs.items()]
         best = sum(cost <= records[name].cost * TIE for name, cost in costs.items())
         spread = [f"{np.median(shares):.2%}", f"{max(shares):.2%}"] if shares else ["", ""]
-        lines.append((planner, f"{len(costs)} of {len(own)}", best, *spread))
-    return markdown(
-        ("planner", "valid plans", "within 0.1% of the best known", "median gap", "widest gap"),
-        lines,
-    )
+        seconds = f"{np.median([own[name]['seconds'] for name in costs]):.1f}" if costs else ""
+        lines.append((planner, f"{len(costs)} of {len(own)}", best, *spread, seconds))
+    headers = "planner", "valid plans", "of those: within 0.1% of the best known"
+    return markdown((*headers, "median gap", "widest gap", "median seconds"), lines)
 
 
 def draw_profile(rows: Sequence[Row], records: Mapping[str, Record], path: Path) -> None:
@@ -83,15 +87,16 @@ def draw_profile(rows: Sequence[Row], records: Mapping[str, Record], path: Path)
         name: min(one.cost, *(own[name].get("cost", math.inf) for own in planners.values()))
         for name, one in records.items()
     }
-    excess = np.concatenate([[0], np.geomspace(1e-5, _WIDEST_RATIO - 1, 400)])
+    widest = 2 * max(1, *(row.get("cost", 0) / best[row["instance"]] for row in rows))
+    excess = np.concatenate([[0], np.geomspace(1e-5, widest, 400)])
     for (planner, own), colour in zip(planners.items(), COLOURS, strict=False):
         over = np.array([row.get("cost", math.inf) / best[name] - 1 for name, row in own.items()])
         shares = (over[:, None] <= excess + 1e-9).mean(axis=0)
         axes.step(excess, shares, where="post", color=colour, label=planner)
     axes.set_xscale("symlog", linthresh=1e-3, linscale=0.5)
     axes.xaxis.set_major_formatter(lambda share, _: f"{share * 100:g}%")
-    axes.set(xlim=(0, _WIDEST_RATIO - 1), ylim=(0, 1.02), ylabel="share of instances")
-    axes.set_xlabel("cost above the best known plan's, at most")
+    axes.set(xlim=(0, widest), ylim=(0, 1.02), ylabel=f"share of {len(records)} instances")
+    axes.set_xlabel("cost above the best known plan's, at most (logarithmic from 0.1%)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside upper center", ncols=len(planners))
     figure.savefig(path, dpi=110)

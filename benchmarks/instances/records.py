@@ -17,7 +17,7 @@ def improved(problem: Problem, record: Record | None, options: SolverOptions) ->
     except (OutOfTimeError, InvalidInputError):  # The plain model may be too slow, or too large.
         return record
     cost, bound = result.objective_ms or 0.0, result.lower_bound_ms or 0.0
-    record = record or Record(cost, bound, asdict(options), result.placements)
+    record = record or Record(result.goal, cost, bound, asdict(options), result.placements)
     if cost < record.cost:
         record = replace(record, cost=cost, placements=result.placements)
     return replace(record, bound=bound, proof=asdict(options)) if bound > record.bound else record

@@ -113,7 +113,7 @@ def our_plan(now: Rating, best: Answer, stop: StoppingRule) -> Advice | None:
     return Advice(
         OUR_PLAN,
         "ilp-planner plan, with the same input and flags",
-        "ILPShardingPlanner in place of EmbeddingShardingPlanner, or shard_model",
+        "shard_model, or ILPShardingPlanner in place of EmbeddingShardingPlanner",
         gain,
         best.rating,
         bool(lost),

@@ -45,6 +45,6 @@ def what_limits(problem: Problem, plan: Plan) -> list[str]:
     mean = by_rank.mean() / by_rank[busiest]
     return [
         *lines,
-        f"In {name}, rank {busiest} is the busiest, and ranks average {mean:.0%} of it. "
+        f"In {name}, rank {busiest} is the busiest, and the mean load is {mean:.0%} of its own. "
         f"Its largest parts are {format_list(f'{table} {share:.0%}' for table, share in largest)}.",
     ]

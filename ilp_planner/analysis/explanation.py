@@ -90,10 +90,12 @@ def explain_rating(
     for name, trial in more_trials.items():
         notify(name)
         advice += [advice_on(*pair, now, best) for pair in trial(best.result, next(shares))]
-    findings = [
-        *(_limits(best.result, trials) if best.result else ()),
-        *(_findings(now) if now.subject else ()),
-    ]
+    limits = list(_limits(best.result, trials)) if best.result else []
+    own = list(_findings(now)) if now.subject else []
+    if advice[0]:  # The limits are then another plan's.
+        findings = [*own, *(f"Our plan is {line[0].lower()}{line[1:]}" for line in limits)]
+    else:
+        findings = [*limits, *own]
     name = now.name.capitalize() if now.name == RUNS_NOW else "The plan"
     words = answer(now, name) + (
         f" {_ours_beside(now, best.rating)}" if advice[0] or not now.valid else ""
@@ -154,6 +156,8 @@ def _with_bound(now: Rating, best: Answer) -> Rating:
 def _findings(rating: Rating) -> Iterator[str]:
     result = result_of(rating)
     yield from (f"Fault: {fault}." for fault in rating.faults[:5])
+    if tables := format_list(rating.changes_training, 5):
+        yield f"It does not train {tables} as their declared optimizer would (see keep_training)."
     yield from hot_spots(rating)
     if result.problem.step_model:
         yield from what_limits(result.problem, result.placements)
@@ -175,7 +179,7 @@ def explain_table(now: Rating, table: str, each: StoppingRule, notify: Notify) -
     trials.sort(key=lambda trial: (trial.cost is None, trial.cost))
     findings = [f"{chosen.full_name} is {option.sharding_type}, with the {option.kernel} kernel."]
     findings += [] if trials else ["It has no other option."]
-    findings += [f"Not on offer, because {note}." for note in chosen.notes]
+    findings += [f"Some options are left out, because {note}." for note in chosen.notes]
     return Explanation(result.goal, chosen.full_name, tuple(findings), (own, *trials), answer(now))
 
 
@@ -219,8 +223,8 @@ def _limits(result: PlanResult, trials: list[Rating]) -> Iterator[str]:
         if (t.bound or 0) >= cost * (1 - 2 * TUNING.notable_gain) and t not in gains
     ]
     if idle:
-        most, them = 2 * TUNING.notable_gain, "any one" if idle[1:] else "it"
-        yield f"Not limited by {format_list(idle)}: lifting {them} gains {most:.0%} at most."
+        most, them = 2 * TUNING.notable_gain, "any one limit" if idle[1:] else "that limit"
+        yield f"Not limited by {format_list(idle)}: doing without {them} gains {most:.0%} at most."
 
 
 def _parts_of_critical_path(result: PlanResult) -> Iterator[str]:
@@ -247,7 +251,8 @@ def _slowest_rank(result: PlanResult) -> Iterator[str]:
     cause = "the total work, which is spread evenly"
     if mean < 0.95 * slowest.total_ms:
         cause = f"one table, {name}" if share > 0.5 else "shards that do not divide evenly"
-    yield f"The busiest rank is set by {cause}: ranks average {mean / slowest.total_ms:.0%} of it."
+    share = mean / slowest.total_ms
+    yield f"The busiest rank is set by {cause}. The mean rank takes {share:.0%} of its time."
     yield (
         f"That is rank {slowest.rank}, with "
         f"{slowest.compute_ms / slowest.total_ms:.0%} compute and "

@@ -116,7 +116,7 @@ def _tables(problem: Problem, demands: list[Demand]) -> str:
     words = f"{len(problem.tables):,}, with {format_bytes(weights)} of weights"
     if not demands:
         return words
-    types = format_tally(f"of {one.element_bytes * 8:g} bits" for one in demands)
+    types = format_tally(f"in {one.element_bytes * 8:g}-bit weights" for one in demands)
     if problem.is_serving:
         return f"{words}; {types}; served by one process"
     optimizers = format_tally(

@@ -39,7 +39,7 @@ def plan_rows(result: PlanResult) -> dict[str, str]:
         rows["live rows"] = f"there is room for {room}"
     if sync_ms := PlanLoads(problem, result.placements).sync_ms():
         rows["sync"] = f"{format_ms(sync_ms)} of a step goes to synchronising the groups"
-    if any(table.move_bytes for table in problem.tables):
+    if result.history and any(table.move_bytes for table in problem.tables):
         rows["moved"] = format_bytes(result.moved_bytes)
     return rows
 
@@ -49,9 +49,9 @@ def search_rows(result: PlanResult) -> dict[str, str]:
     bound, rows = cost_and_bound(result)[1], {}
     if bound or result.history:
         words = (
-            "none is better"
+            "no plan is better"
             if result.status == "optimal"
-            else f"none is over {result.gap:.2%} better"
+            else f"no plan is more than {result.gap:.2%} better"
         )
         rows["bound"] = (
             f"{words}, by the proved lower bound {format_goal(result.goal, bound)} on {result.goal}"

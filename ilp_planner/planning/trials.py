@@ -31,7 +31,12 @@ _HALF_COLLECTIVES = Change(
     changes_numbers=True,
 )
 _HALF_WEIGHTS = Change(
-    "fp16 weights", "--dtype fp16", "data_type=DataType.FP16 in each table's config", True, True
+    "fp16 weights",
+    "--dtype fp16",
+    "data_type=DataType.FP16 in each table's config (outputs stay fp32, so TorchRec's own "
+    "estimate of the collectives is then too low)",
+    True,
+    True,
 )
 _FREE_TRAINING = Change(
     "lifting keep_training", "--no-keep-training", "keep_training=False", True, frees_shards=True

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from ilp_planner.analysis.advice import OUR_PLAN, Advice, lost_state
 from ilp_planner.analysis.explanation import Explanation
-from ilp_planner.describe.answer import NOTABLE_GAIN, against, time_of
+from ilp_planner.describe.answer import NOTABLE_GAIN, against, source_of_times, time_of
 from ilp_planner.describe.summary import headline
+from ilp_planner.problem.data import chosen_kernels
 from ilp_planner.problem.diff import Move
 from ilp_planner.problem.goals import format_goal, goal_named
 from ilp_planner.problem.rating import Rating, rate_result
@@ -33,7 +34,23 @@ def opening(result: PlanResult, running: Rating | None) -> list[str]:
 def advice_of(found: Explanation) -> list[tuple[str, list[str]]]:
     """Returns a heading and a few lines for each piece of advice."""
     has_ours = any(one.name == OUR_PLAN for one in found.advice)
-    return [(_heading(one, has_ours), list(_details(one))) for one in found.advice]
+    now = found.trials[0]
+    return [(_heading(one, has_ours), [*_reason(one, now), *_details(one)]) for one in found.advice]
+
+
+def _reason(advice: Advice, now: Rating) -> Iterator[str]:
+    """Names the table that takes the most time now, of those that our plan moves."""
+    moved = {one.table: one for one in advice.moves}
+    if most := next((one for one in now.costliest_tables if one.table in moved), None):
+        yield (
+            f"It moves {most.table}, which has {most.share:.0%} of all shards' time now, from "
+            f"{moved[most.table].before} to {moved[most.table].after}."
+        )
+
+
+def _overstates_offloading(now: Rating) -> bool:
+    kernels = chosen_kernels(now.subject.problem, now.subject.plan) if now.subject else ()
+    return "TorchRec's estimate" in source_of_times([now]) and any("uvm" in k for k in kernels)
 
 
 def closing(found: Explanation) -> list[str]:
@@ -43,6 +60,11 @@ def closing(found: Explanation) -> list[str]:
         lines.append(f"Nothing that was tried {words}.")
     if not (is_valid or found.table or any(one.name == OUR_PLAN for one in found.advice)):
         lines.append("`ilp-planner plan` names the conflict, and fixes such as more ranks or DDR.")
+    if found.advice and _overstates_offloading(found.trials[0]):
+        lines.append(
+            "TorchRec's estimate makes host memory far slower than published timings do, so gains "
+            "from offloading less may be too high. Trust a --profile more, such as auto."
+        )
     return [*lines, *found.untried]
 
 
@@ -61,7 +83,8 @@ def _heading(advice: Advice, has_ours: bool) -> str:
 
 
 def _details(advice: Advice) -> Iterator[str]:
-    yield f"Command line: {advice.flag}"
+    command = "ilp-planner plan, with " if advice.flag.startswith("--") else ""
+    yield f"Command line: {command}{advice.flag}"
     yield f"Python: {advice.line}"
     effects = ["the model's numbers"] * advice.changes_numbers
     effects += ["its checkpoints" if effects else "checkpoints"] * advice.changes_checkpoints
@@ -70,15 +93,15 @@ def _details(advice: Advice) -> Iterator[str]:
     else:
         yield "In itself it changes neither the model's numbers nor its checkpoints."
     if advice.lost_state:
-        yield _loses(advice.lost_state) + " --previous prevents that, and may gain less." * (
+        yield _loses(advice.lost_state) + " --previous avoids such moves, and may gain less." * (
             advice.name != OUR_PLAN
         )
     if advice.keeping_state and advice.keeping_state.valid:
         yield f"With --previous or previous=, all state loads, and {_cost(advice.keeping_state)}."
     if advice.name == OUR_PLAN:
         yield (
-            "A trained model that reads its pooled outputs by position needs their old order, "
-            "which shard_model(previous=) keeps."
+            "A new plan reorders a collection's output columns. If your trained model reads them "
+            "by position, use shard_model(previous=), which keeps their order."
         )
 
 

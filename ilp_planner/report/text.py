@@ -101,7 +101,8 @@ def explanation(found: Explanation) -> list[Any]:
     if moves := advice.moves_of(found):
         parts += ["", f"Our plan moves {plural(len(moves), 'table')}:"]
         parts += [table(advice.moves(moves, _MOST_MOVES))]
-    parts += ["", *found.findings, table(grids.trials(found.goal, found.trials))]
+    parts += [""] if found.table else ["", "Where time and memory go now:"]
+    parts += [*found.findings, table(grids.trials(found.goal, found.trials))]
     return parts + conditions(found.conditions) + assumed(found.assumed)
 
 
@@ -132,7 +133,8 @@ def comparison(compared: Comparison) -> list[Any]:
         parts += [f"{one.name} {lead}: {fault}" for fault in one.faults[:5]]
         parts += [f"{one.name}: {format_list(one.overloads, 3)}."] * bool(one.overloads)
         if one.changes_training:
-            parts.append(f"{one.name} changes the training of {format_list(one.changes_training)}.")
+            tables = format_list(one.changes_training)
+            parts.append(f"{one.name} changes the training of {tables} from what is declared.")
     return parts + (str(compared.diff).split("\n") if compared.diff else [])
 
 
