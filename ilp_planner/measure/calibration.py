@@ -2,7 +2,9 @@
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date
 from functools import partial
 
@@ -58,6 +60,16 @@ def calibrate(
     return calibrate_job(join(pg, "calibrate"), seconds, on_progress, TUNING.least_models)
 
 
+@contextmanager
+def _without_others_warnings() -> Iterator[None]:
+    """PyTorch's and FBGEMM's are about our random models here, and not about the user's."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", "fbgemm::.* an autograd kernel was not registered")
+        yield
+
+
+@_without_others_warnings()
 def calibrate_job(
     job: Job, seconds: float, on_progress: Callable[[str], None], least_models: int
 ) -> MachineProfile:

@@ -73,7 +73,7 @@ def line_up(job: Job, best: PlannedModel, search: Search, seconds: float, left: 
 def _why_not_race(job: Job, best: PlannedModel, seconds: float, left: float) -> str:
     objective = best.request.objective
     if left <= 0:
-        return f"seconds={seconds:g} left no time" if seconds else "seconds=0"
+        return f"seconds={seconds:g} left no time, so give more" if seconds else "seconds=0"
     if not goal_named(objective.minimize).is_time or objective.then:
         return "the objective asks for more than speed"
     if best.request.callbacks:
@@ -136,7 +136,7 @@ def outcome_of(lineup: Lineup, timings: Sequence[Timing]) -> Outcome:
         words += f" Stock's was not timed: {stock.remark}."
     else:
         tie = ", a tie within the noise" if stock.measured_ms < chosen.measured_ms else ""
-        words += f" Stock's: {stock.measured_ms:.4g} ms{tie}."
+        words += f" Stock's, planned afresh ({stock.sharding}): {stock.measured_ms:.4g} ms{tie}."
     return Outcome(result, tuple(rows.values()), words, chosen.measured_ms)
 
 

@@ -26,12 +26,13 @@ def load_checkpoint(state: dict[str, Any], folder: PathLike) -> None:
     The old rows and their optimizer state are loaded in place. New rows and new tables stay as
     they were initialised. Call it on every rank.
 
-    A warning names what was saved and has no place in the state: a removed table, or the moments
-    of a dense optimizer that has not run `init_state()`. Any other difference is an error, and so
-    is another job's checkpoint that `shard_model` was not given as `previous`.
+    A warning names what was saved and has no place in the state, such as a removed table. Any other
+    difference is an error. So is a dense optimizer that has not run `init_state()`, and another
+    job's checkpoint that `shard_model` was not given as `previous`.
 
     Args:
-        state: As it was saved, such as `{"model": model, "optimizer": model.fused_optimizer}`.
+        state: The objects or their state dicts, under the keys that they were saved with, such as
+            `{"model": model, "optimizer": optimizer}`.
     """
     # This refuses metadata that names any other class, before PyTorch unpickles it.
     read = partial(read_checkpoint, folder)
@@ -71,13 +72,18 @@ class _GrowingPlanner(dcp.DefaultLoadPlanner):
         """Only the first rank runs this, and sees what any rank reads."""
         read = {item.storage_index.fqn for plan in global_plan for item in plan.items}
         parts = {key.partition(".")[0] for key in self.state_dict}
-        if left := [
-            k for k in self._checkpoint.tensors if k not in read and k.split(".")[0] in parts
-        ]:
+        saved = [key for key in self._checkpoint.tensors if key.split(".")[0] in parts]
+        moments = [key for key in saved if ".state." in key and not table_in(key)]
+        if moments and read.isdisjoint(moments):
+            raise InvalidInputError(
+                f"The checkpoint in {self._checkpoint.path} has {format_list(moments, 3)}, and the "
+                "optimizer has no such state yet, so that would be lost. Pass the dense optimizer "
+                "as it was saved, and call its init_state() first."
+            )
+        if left := [key for key in saved if key not in read]:
             warn(
                 f"Nothing was loaded from {format_list(left, 3)} in {self._checkpoint.path}, which "
-                "the state lacks. If a table was renamed, restore its name. A dense optimizer that "
-                "makes its state in its first step needs init_state() before it is loaded."
+                "the state lacks. If a table or a layer was renamed, restore its name."
             )
         return super().create_global_plan(global_plan)
 

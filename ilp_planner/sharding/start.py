@@ -142,7 +142,7 @@ def _changes_since(
     if isinstance(old, PlanResult) and (faults := other_shape(old.problem, problem)):
         return faults
     resized = [
-        f"table {table.full_name} has another size"
+        f"table {table.full_name} was {shardings[key].shape}, and is {tuple(table.weight.shape)}"
         for key, table in catalog.model.facts.items()
         if key in shardings and shardings[key].shape not in (None, table.weight.shape)
     ]

@@ -15,6 +15,8 @@ from torchrec.distributed.sharding_plan import (
     table_wise,
 )
 from torchrec.distributed.types import ShardingPlan
+from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from ilp_planner import InvalidInputError, load_checkpoint, load_plan
 from ilp_planner.adapter.read.output_order import output_order
@@ -120,6 +122,28 @@ def test_a_job_goes_on_from_stocks_checkpoint_and_then_from_its_own(tmp_path, ca
     for checkpoint in (old, own):
         with pytest.raises(AssertionError, match="trained on another order of outputs"):
             resumed(setting, checkpoint)
+
+
+def test_a_dense_optimizers_saved_state_is_never_dropped(tmp_path):
+    def job(rank):
+        model = Setting().sharded()
+
+        def with_adam():
+            weights = dict(in_backward_optimizer_filter(model.named_parameters()))
+            dense = KeyedOptimizerWrapper(weights, torch.optim.Adam)
+            return dense, {"optimizer": CombinedOptimizer([model.fused_optimizer, dense])}
+
+        (old, saved), (new, state) = with_adam(), with_adam()
+        old.init_state()
+        old.state[model.module.top.bias]["exp_avg"].fill_(7)
+        dcp.save(saved, checkpoint_id=tmp_path)
+        with pytest.raises(InvalidInputError, match=r"top\..*call its init_state\(\) first"):
+            load_checkpoint(state, tmp_path)
+        new.init_state()
+        load_checkpoint(state, tmp_path)
+        assert new.state[model.module.top.bias]["exp_avg"].tolist() == [7] * 4
+
+    on_ranks(2, job)
 
 
 def by_hand(setting, **types):
