@@ -197,7 +197,7 @@ def _untrained_replica(table: ModelTable, option: Option, device: str) -> str | 
     has_optimizer = table.replica_optimizer or hasattr(table.facts.module, "optimizer_type")
     if option.kernel == "dense" and not has_optimizer:
         change = change_of_training(table, option)
-        return change and f"{change}. Its weights are left to your dense optimizer"
+        return change and f"{change}. Make sure that your dense optimizer has its weights"
     return None
 
 
