@@ -251,8 +251,8 @@ def _slowest_rank(result: PlanResult) -> Iterator[str]:
     cause = "the total work, which is spread evenly"
     if mean < 0.95 * slowest.total_ms:
         cause = f"one table, {name}" if share > 0.5 else "shards that do not divide evenly"
-    share = mean / slowest.total_ms
-    yield f"The busiest rank is set by {cause}. The mean rank takes {share:.0%} of its time."
+    even = mean / slowest.total_ms
+    yield f"The busiest rank is set by {cause}. The mean rank takes {even:.0%} of its time."
     yield (
         f"That is rank {slowest.rank}, with "
         f"{slowest.compute_ms / slowest.total_ms:.0%} compute and "

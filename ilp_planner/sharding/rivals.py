@@ -19,7 +19,7 @@ _VARIATIONS: dict[str, Collection[str]] = {
     "with one all-to-all": {"table_wise", *_REPLICAS},
     "without row shards": _ALL - _BY_ROWS,
     "without replicas": _ALL - _REPLICAS,
-    "with only row shards or replicas": _BY_ROWS | _REPLICAS,
+    "with more row shards or replicas": _BY_ROWS | _REPLICAS,
 }
 """Each keeps to some sharding types, and so to their collectives."""
 
