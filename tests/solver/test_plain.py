@@ -1,5 +1,6 @@
 """The textbook program, under CP-SAT alone, against brute force."""
 
+import contextlib
 import dataclasses
 
 import pytest
@@ -16,6 +17,9 @@ from ilp_planner import (
 from ilp_planner.problem.loads import PlanLoads
 from ilp_planner.problem.result import cost_and_bound
 from ilp_planner.problem.variations import with_objective
+from ilp_planner.solver.parameters import RATES
+from ilp_planner.solver.plain import cp_sat
+from ilp_planner.solver.plain.model import Program, binaries_of
 from tests.support.problems import GIB, brute_force, random_problem, valid_plans, with_steps
 from tests.support.seeds import some
 
@@ -72,10 +76,14 @@ def test_a_large_model_is_refused_for_the_default_method():
         SolverOptions(method="cpsat")
 
 
-def test_cutting_off_plans_that_fit_only_by_rounding_uses_up_the_work():
+def test_cutting_off_plans_that_fit_only_by_rounding_uses_up_the_work(monkeypatch):
+    """Whether a plan is found by then depends on the release of OR-Tools."""
+    built = []
+    monkeypatch.setattr(cp_sat, "Program", lambda one: built.append(one) or Program(one))
     problem = Problem.from_arrays([[1, 5]] * 12, [[10 * GIB + 1, GIB]] * 12, [40 * GIB] * 3)
-    with pytest.raises(OutOfTimeError, match="work ran out"):
+    with contextlib.suppress(OutOfTimeError):
         solve(problem, solver=SolverOptions(method="cp_sat", work=0.02))
+    assert 1 <= len(built) <= 2 + 0.02 / (binaries_of(problem) * RATES.plain_binary)
 
 
 def test_a_method_given_in_place_of_the_options_is_refused():
