@@ -20,6 +20,8 @@ from ilp_planner.problem.variations import with_objective
 from ilp_planner.solver.parameters import RATES
 from ilp_planner.solver.plain import cp_sat
 from ilp_planner.solver.plain.model import Program, binaries_of
+from ilp_planner.solver.search import find_plan
+from ilp_planner.solver.starting import start_search
 from tests.support.problems import GIB, brute_force, random_problem, valid_plans, with_steps
 from tests.support.seeds import some
 
@@ -82,7 +84,7 @@ def test_cutting_off_plans_that_fit_only_by_rounding_uses_up_the_work(monkeypatc
     monkeypatch.setattr(cp_sat, "Program", lambda one: built.append(one) or Program(one))
     problem = Problem.from_arrays([[1, 5]] * 12, [[10 * GIB + 1, GIB]] * 12, [40 * GIB] * 3)
     with contextlib.suppress(OutOfTimeError):
-        solve(problem, solver=SolverOptions(method="cp_sat", work=0.02))
+        find_plan(problem, start_search(12, 3, SolverOptions(method="cp_sat", work=0.02)))
     assert 1 <= len(built) <= 2 + 0.02 / (binaries_of(problem) * RATES.plain_binary)
 
 
